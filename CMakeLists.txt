@@ -1,0 +1,19 @@
+cmake_minimum_required(VERSION 3.25)
+project(anynpu VERSION 0.1.0 LANGUAGES C CXX)
+
+option(ANYNPU_CUDA "Build the cuda engine if nvcc is found" ON)
+option(ANYNPU_TORCH "Build the PyTorch backend and the Python extension" ${SKBUILD})
+option(ANYNPU_TESTS "Build the C++ tests" OFF)
+option(ANYNPU_WERROR "Treat warnings as errors" OFF)
+set(ANYNPU_SANITIZE "" CACHE STRING "Sanitizers to build with, as given to -fsanitize")
+
+include(cmake/Toolchain.cmake)
+
+# Each layer uses only those before it.
+add_subdirectory(src/runtime)
+add_subdirectory(src/ops)
+
+if(ANYNPU_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

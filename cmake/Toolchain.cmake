@@ -1,0 +1,58 @@
+# Compilers, flags and the install layout that all targets share.
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+foreach(language CXX CUDA)
+  set(CMAKE_${language}_STANDARD 20)
+  set(CMAKE_${language}_STANDARD_REQUIRED ON)
+  set(CMAKE_${language}_EXTENSIONS OFF)
+  set(CMAKE_${language}_VISIBILITY_PRESET hidden)
+endforeach()
+
+# Fused multiply-adds stay off so that both engines round alike.
+add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-ffp-contract=off>"
+                    "$<$<COMPILE_LANGUAGE:CXX>:-Wno-missing-field-initializers>")
+if(ANYNPU_WERROR)
+  add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Werror>")
+endif()
+
+if(ANYNPU_SANITIZE)
+  set(ANYNPU_CUDA OFF)
+  add_compile_options(-fsanitize=${ANYNPU_SANITIZE} -fno-sanitize-recover=all
+                      -fno-omit-frame-pointer -g1)
+  add_link_options(-fsanitize=${ANYNPU_SANITIZE})
+endif()
+
+if(ANYNPU_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    # Machine code for Hopper, and PTX that the driver compiles for any GPU from Ampere on.
+    if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+      set(CMAKE_CUDA_ARCHITECTURES 80-virtual 90-real)
+    endif()
+    enable_language(CUDA)
+    add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--fmad=false>")
+  else()
+    message(STATUS "No CUDA compiler found: building the host engine only")
+    set(ANYNPU_CUDA OFF)
+  endif()
+endif()
+
+find_package(Threads REQUIRED)
+
+# The libraries form a tree laid out like CANN's: the install prefix, or anynpu/cann in the wheel.
+if(SKBUILD)
+  set(ANYNPU_CANN_DIR anynpu/cann)
+else()
+  set(ANYNPU_CANN_DIR .)
+endif()
+set(ANYNPU_LIB_DIR ${ANYNPU_CANN_DIR}/lib64)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib64)
+set(CMAKE_INSTALL_RPATH "$ORIGIN")

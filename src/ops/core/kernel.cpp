@@ -1,0 +1,33 @@
+#include "ops/core/kernel.h"
+
+#include <map>
+
+#include "runtime/error.h"
+#include "runtime/settings.h"
+
+namespace anynpu::ops {
+namespace {
+
+// Written while the CUDA library loads, which is before any launch.
+std::map<std::string_view, CudaLauncher>& launchers() {
+  static auto* table = new std::map<std::string_view, CudaLauncher>;
+  return *table;
+}
+
+}  // namespace
+
+bool register_cuda_kernel(std::string_view name, CudaLauncher launcher) noexcept {
+  return launchers().emplace(name, launcher).second;
+}
+
+CudaLauncher find_cuda_kernel(std::string_view name) {
+  const auto found = launchers().find(name);
+  if (found == launchers().end()) fail(ErrorCode::kInternal, name, " has no CUDA kernel");
+  return found->second;
+}
+
+void finish_cuda_launch(Stream& stream) {
+  if (settings().launch_blocking) stream.synchronize();
+}
+
+}  // namespace anynpu::ops

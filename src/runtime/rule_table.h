@@ -1,0 +1,31 @@
+#pragma once
+
+#include <array>
+
+#include "runtime/rules.h"
+
+// Where Ascend differs from PyTorch. docs/chip-rules.md is made from this table.
+namespace anynpu::rules {
+
+inline constexpr Rule kFloat64Cast{
+    "float64-cast", kAllFamilies, RuleBasis::kKnown,
+    "A cast that changes only the dtype to float64, such as `.double()`, gives float32.",
+    "Compute in float32, or move the tensor to the CPU first."};
+
+inline constexpr Rule kMaxRank{
+    "max-rank", kAllFamilies, RuleBasis::kKnown,
+    "Kernels, copies included, refuse a tensor of more than 8 dimensions. Views are fine.",
+    "Merge or squeeze dimensions before the call."};
+
+inline constexpr Rule kUseAfterFork{
+    "use-after-fork", kAllFamilies, RuleBasis::kKnown,
+    "A forked child cannot use the device once its parent has.",
+    "To use NPU with multiprocessing, you must use the 'spawn' start method."};
+
+inline constexpr std::array kAll{
+    &kFloat64Cast,
+    &kMaxRank,
+    &kUseAfterFork,
+};
+
+}  // namespace anynpu::rules

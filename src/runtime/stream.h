@@ -1,0 +1,67 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "runtime/export.h"
+
+namespace anynpu {
+
+// How long a wait may take; empty for no limit. Running out throws ErrorCode::kTimeout.
+using Timeout = std::optional<std::chrono::milliseconds>;
+
+class HostStream;
+
+// Work on a stream runs in order, and may run after the call that launched it has returned.
+// Every method is thread-safe. A stream's address is its handle in the C API and in Python.
+class ANYNPU_API Stream {
+ public:
+  explicit Stream(int device) : device_(device) {}
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  virtual ~Stream() = default;
+
+  int device() const { return device_; }
+
+  // Null on the cuda engine.
+  virtual HostStream* as_host() { return nullptr; }
+  // The cudaStream_t. Null on the host engine, and for CUDA's default stream.
+  virtual void* native() const { return nullptr; }
+
+  // Whether all work launched so far is done.
+  virtual bool query() = 0;
+  // Waits for the work launched so far, then throws the first error that it met, once.
+  virtual void synchronize(Timeout timeout = {}) = 0;
+
+  // Either side may be device or host memory, and must stay valid until the work is done.
+  virtual void copy(void* dst, const void* src, size_t bytes) = 0;
+  virtual void fill(void* dst, uint8_t value, size_t bytes) = 0;
+  // Delays this stream only.
+  virtual void sleep(std::chrono::nanoseconds duration) = 0;
+
+ private:
+  int device_;
+};
+
+// A point in a stream's work. One that was never recorded counts as complete. Recording again
+// does not affect waits that have begun, and an event may be destroyed while it is pending.
+class ANYNPU_API Event {
+ public:
+  Event() = default;
+  Event(const Event&) = delete;
+  Event& operator=(const Event&) = delete;
+  virtual ~Event() = default;
+
+  virtual void record(Stream& stream) = 0;
+  // Makes later work on `stream` wait for the latest record. The caller does not wait.
+  virtual void block(Stream& stream) = 0;
+  virtual bool query() = 0;
+  // Waits, then throws an error that the recorded stream met before this point, once.
+  virtual void synchronize(Timeout timeout = {}) = 0;
+  // Throws unless both events were created with timing, were recorded and are complete.
+  virtual double milliseconds_since(Event& start) = 0;
+};
+
+}  // namespace anynpu
