@@ -62,6 +62,9 @@ class ANYNPU_API Event {
   virtual void synchronize(Timeout timeout = {}) = 0;
   // Throws unless both events were created with timing, were recorded and are complete.
   virtual double milliseconds_since(Event& start) = 0;
+
+ protected:
+  static void check_timed_event(bool timing, bool recorded, bool complete);
 };
 
 }  // namespace anynpu

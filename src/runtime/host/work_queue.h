@@ -3,7 +3,6 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
-#include <exception>
 #include <functional>
 #include <memory>
 #include <string_view>
@@ -40,9 +39,8 @@ class ANYNPU_API WorkQueue : public std::enable_shared_from_this<WorkQueue> {
   // Throws, once, the first error of the tasks up to `ticket`.
   void rethrow(Ticket ticket);
 
-  // For tasks of this queue. Both end early when the process exits.
-  void wait_in_task(WorkQueue& other, Ticket ticket);
-  void sleep_in_task(std::chrono::nanoseconds duration);
+  // For tasks of other queues. Ends early when the process exits.
+  void wait_in_task(Ticket ticket);
 
   // Lets the worker end once the queue is empty.
   void close();
@@ -57,6 +55,9 @@ class ANYNPU_API WorkQueue : public std::enable_shared_from_this<WorkQueue> {
   std::atomic<Ticket> done_{0};
   std::unique_ptr<State> state_;
 };
+
+// Ends early when the process exits.
+void sleep_in_task(std::chrono::nanoseconds duration);
 
 // Whether the calling thread is the worker of a queue.
 ANYNPU_API bool on_worker_thread() noexcept;

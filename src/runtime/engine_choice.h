@@ -1,0 +1,15 @@
+#pragma once
+
+#include <memory>
+
+#include "runtime/engine.h"
+
+namespace anynpu {
+
+// 1 on the host engine.
+int physical_device_count();
+
+// Makes the engine that engine_kind() names. For cuda, this loads its library and initialises CUDA.
+std::unique_ptr<Engine> make_engine();
+
+}  // namespace anynpu

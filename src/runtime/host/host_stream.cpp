@@ -1,0 +1,68 @@
+#include "runtime/host/host_stream.h"
+
+#include <cstring>
+
+#include "runtime/host/parallel.h"
+#include "runtime/settings.h"
+
+namespace anynpu {
+namespace {
+
+constexpr int64_t kBytesPerThread = 1 << 20;
+
+void copy_bytes(char* dst, const char* src, size_t bytes) {
+  if (std::less<>()(dst, src + bytes) && std::less<>()(src, dst + bytes)) {
+    std::memmove(dst, src, bytes);
+    return;
+  }
+  parallel_for(static_cast<int64_t>(bytes), kBytesPerThread, [=](int64_t begin, int64_t end) {
+    std::memcpy(dst + begin, src + begin, end - begin);
+  });
+}
+
+}  // namespace
+
+HostStream::HostStream(int device, bool is_default)
+    : Stream(device), is_default_(is_default), queue_(std::make_shared<WorkQueue>()) {}
+
+HostStream::~HostStream() { queue_->close(); }
+
+bool HostStream::ready_for_caller() {
+  if (is_default_ && queue_->idle()) return true;
+  if (!settings().launch_blocking) return false;
+  synchronize();
+  return true;
+}
+
+void HostStream::retain(std::shared_ptr<void> owner) { queue_->retain(std::move(owner)); }
+
+bool HostStream::query() { return queue_->idle(); }
+
+void HostStream::synchronize(Timeout timeout) {
+  const WorkQueue::Ticket last = queue_->last_ticket();
+  queue_->wait(last, timeout);
+  queue_->rethrow(last);
+}
+
+void HostStream::copy(void* dst, const void* src, size_t bytes) {
+  if (bytes == 0) return;
+  launch("memcpy",
+         [=] { copy_bytes(static_cast<char*>(dst), static_cast<const char*>(src), bytes); });
+}
+
+void HostStream::fill(void* dst, uint8_t value, size_t bytes) {
+  if (bytes == 0) return;
+  launch("memset", [=] {
+    parallel_for(static_cast<int64_t>(bytes), kBytesPerThread, [=](int64_t begin, int64_t end) {
+      std::memset(static_cast<char*>(dst) + begin, value, end - begin);
+    });
+  });
+}
+
+// Always queued, as its purpose is to keep the stream busy while the caller goes on.
+void HostStream::sleep(std::chrono::nanoseconds duration) {
+  queue_->push("sleep", [duration] { sleep_in_task(duration); });
+  if (settings().launch_blocking) synchronize();
+}
+
+}  // namespace anynpu
