@@ -12,6 +12,7 @@ include(cmake/Toolchain.cmake)
 # Each layer uses only those before it.
 add_subdirectory(src/runtime)
 add_subdirectory(src/ops)
+add_subdirectory(src/acl)
 
 if(ANYNPU_TESTS)
   enable_testing()

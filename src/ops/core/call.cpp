@@ -22,12 +22,16 @@ void Call::check_dtype(std::string_view argument, const Tensor& tensor,
 
 void Call::check_rank(std::string_view argument, const Tensor& tensor, int rank) const {
   check_present(*this, argument, tensor);
-  check(tensor.shape.rank() == rank, argument, " must be ", rank, "-D, got shape ", tensor.shape);
+  if (tensor.shape.rank() == rank) return;
+  throw ShapeError(
+      concat(name_, ": ", argument, " must be ", rank, "-D, got shape ", tensor.shape));
 }
 
 void Call::check_shape(std::string_view argument, const Tensor& tensor, const Shape& shape) const {
   check_present(*this, argument, tensor);
-  check(tensor.shape == shape, argument, " must have shape ", shape, ", got ", tensor.shape);
+  if (tensor.shape == shape) return;
+  throw ShapeError(
+      concat(name_, ": ", argument, " must have shape ", shape, ", got ", tensor.shape));
 }
 
 }  // namespace anynpu::ops

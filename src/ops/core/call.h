@@ -17,6 +17,13 @@ namespace anynpu::ops {
 inline constexpr std::initializer_list<DType> kFloats = {DType::kFloat32, DType::kFloat16,
                                                          DType::kBFloat16};
 
+// An ErrorCode::kValue about a rank or a shape, for which some of the C API has its own status.
+class ANYNPU_API ShapeError : public Error {
+ public:
+  explicit ShapeError(const std::string& message)
+      : Error(ErrorDomain::kOps, ErrorCode::kValue, message) {}
+};
+
 // One call of an operator, as the operator sees it.
 //
 // An operator is one function, `void name(Call&, const Tensor& inputs..., attributes...,
@@ -47,7 +54,7 @@ class ANYNPU_API Call {
   // ErrorCode::kPointer if absent, kType if of another dtype.
   void check_dtype(std::string_view argument, const Tensor& tensor,
                    std::initializer_list<DType> allowed) const;
-  // ErrorCode::kPointer if absent, kValue otherwise.
+  // ErrorCode::kPointer if absent, a ShapeError otherwise.
   void check_rank(std::string_view argument, const Tensor& tensor, int rank) const;
   void check_shape(std::string_view argument, const Tensor& tensor, const Shape& shape) const;
 

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "../aclnn/aclnn_base.h"
+
+// Converts self to dtype, which is the type of out. Floats become integers by truncation, and NaN
+// becomes 0.
+ACL_API aclnnStatus aclnnCastGetWorkspaceSize(const aclTensor* self, aclDataType dtype,
+                                              aclTensor* out, uint64_t* workspaceSize,
+                                              aclOpExecutor** executor);
+
+ACL_API aclnnStatus aclnnCast(void* workspace, uint64_t workspaceSize, aclOpExecutor* executor,
+                              aclrtStream stream);

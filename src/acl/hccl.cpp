@@ -1,0 +1,1 @@
+// Build scripts for CANN link libhccl even for one device. It has no functions here.
