@@ -18,3 +18,7 @@ if(ANYNPU_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
 endif()
+
+if(ANYNPU_SANITIZE MATCHES "fuzzer-no-link")
+  add_subdirectory(tests/fuzz)
+endif()

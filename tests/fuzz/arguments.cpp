@@ -86,7 +86,9 @@ Dims Arguments::strides_for(const Dims& shape, bool is_input) {
 Arguments::Storage Arguments::make(aclDataType type, Dims shape, bool is_input) {
   enum Fault { kNull, kType, kSize, kDropAxis, kAddAxis, kStride, kOffset, kFormat, kAlias, kNone };
   const int64_t fault = spoil() ? between(0, kNone - 1) : kNone;
-  const auto any = [&](Dims& values) -> int64_t& { return values[between(0, std::ssize(values) - 1)]; };
+  const auto any = [&](Dims& values) -> int64_t& {
+    return values[between(0, std::ssize(values) - 1)];
+  };
   if (fault == kNull) return {};
   if (fault == kType) type = static_cast<aclDataType>(between(-1, 42));
   if (fault == kSize && !shape.empty()) any(shape) = flip() ? extreme() : between(0, 70);
@@ -98,7 +100,8 @@ Arguments::Storage Arguments::make(aclDataType type, Dims shape, bool is_input) 
   double before = 0;
   double after = 0;
   for (size_t axis = 0; axis < shape.size(); ++axis) {
-    const double reach = (static_cast<double>(shape[axis]) - 1) * static_cast<double>(strides[axis]);
+    const double reach =
+        (static_cast<double>(shape[axis]) - 1) * static_cast<double>(strides[axis]);
     (reach < 0 ? before : after) += std::abs(reach);
   }
 

@@ -1,5 +1,6 @@
-// Calls every operator of the C API with shapes, strides, attributes and index values that libFuzzer
-// chooses. A call must be refused with a status and a message, or run without a sanitizer's finding.
+// Calls every operator of the C API with shapes, strides, attributes and index values that
+// libFuzzer chooses. A call must be refused with a status and a message, or run without a
+// sanitizer's finding.
 
 #include <algorithm>
 #include <array>
@@ -121,10 +122,12 @@ class Case : Arguments {
       case 0: {
         const aclDataType type = flip() ? ACL_INT8 : F;
         return CALL(MoeTokenPermute, input(type, {T, H}), experts(any_int()),
-                    attribute(flip() ? M - N : M), flag(false), output(type, {M, H}), ints_out({N}));
+                    attribute(flip() ? M - N : M), flag(false), output(type, {M, H}),
+                    ints_out({N}));
       }
       case 1:
-        return CALL(MoeTokenPermuteGrad, in({M, H}), rows(), attribute(K), flag(false), out({T, H}));
+        return CALL(MoeTokenPermuteGrad, in({M, H}), rows(), attribute(K), flag(false),
+                    out({T, H}));
       case 2:
         return CALL(MoeTokenUnpermute, in({M, H}), rows(), probs, flag(false), array({1}),
                     out({tokens, H}));
@@ -249,9 +252,9 @@ class Case : Arguments {
                     attribute(padded + 2 * between(0, 1)), out({T, H}));
       }
       default:
-        return CALL(MoeFinalizeRoutingV2Grad, in({T, H}), rows(), in(expanded(M)), maybe(in({T, K})),
-                    experts(), maybe(in({E, H})), attribute(padded), attribute(M), attribute(E),
-                    attribute(C), out(expanded(M)), out({T, K}));
+        return CALL(MoeFinalizeRoutingV2Grad, in({T, H}), rows(), in(expanded(M)),
+                    maybe(in({T, K})), experts(), maybe(in({E, H})), attribute(padded),
+                    attribute(M), attribute(E), attribute(C), out(expanded(M)), out({T, K}));
     }
   }
 

@@ -1,4 +1,4 @@
-"""The installed tree as a compiler, a linker and a shell see it."""
+"""The installed tree as compilers, shells and whole programs see it."""
 
 import os
 import shutil
