@@ -134,7 +134,9 @@ def test_a_tensor_tells_its_shape_and_type(acl, acl_device):
 def create(acl, kind):
     zeros = int64s([0, 0])
     if kind == "Tensor":
-        return acl.aclCreateTensor(None, 0, acl.ACL_FLOAT, None, 0, acl.ACL_FORMAT_ND, None, 0, None)
+        return acl.aclCreateTensor(
+            None, 0, acl.ACL_FLOAT, None, 0, acl.ACL_FORMAT_ND, None, 0, None
+        )
     return getattr(acl, f"aclCreate{kind}")(zeros, acl.ACL_INT64 if kind == "Scalar" else 2)
 
 

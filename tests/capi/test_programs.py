@@ -22,7 +22,12 @@ def run(*command, cwd=None, **variables):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # For pip's cmake.
     environment = os.environ | {"PATH": path, "PYTHON": sys.executable} | variables
     done = subprocess.run(
-        command, cwd=cwd, env=environment, capture_output=True, errors="surrogateescape", check=False
+        command,
+        cwd=cwd,
+        env=environment,
+        capture_output=True,
+        errors="surrogateescape",
+        check=False,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
@@ -91,7 +96,7 @@ def test_the_example_builds_with_the_cmake_package_after_a_move(tmp_path):
 
 @pytest.mark.parametrize("before", ["", "/opt/lib"])
 def test_env_survives_any_path_and_a_second_eval(tmp_path, before):
-    directory = tmp_path / "it's \"a\" $HOME `pwd` *[x]\n\\ \udcff"
+    directory = tmp_path / 'it\'s "a" $HOME `pwd` *[x]\n\\ \udcff'
     home = package_in(directory) / "cann"
     # Without site-packages, so that neither the installed package nor torch can be imported.
     once = 'eval "$("$PYTHON" -S -m anynpu env)"'

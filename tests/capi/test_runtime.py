@@ -121,7 +121,9 @@ def test_events_time_work(acl, acl_device, create):
     assert acl.get(acl.aclrtEventElapsedTime, start, end, c_type=ctypes.c_float) > 0
 
     acl.ok(acl.aclrtResetEvent(end, acl_device.stream))
-    acl.refuses(acl.aclrtEventElapsedTime(ctypes.byref(ctypes.c_float()), start, end), INVALID, "record")
+    acl.refuses(
+        acl.aclrtEventElapsedTime(ctypes.byref(ctypes.c_float()), start, end), INVALID, "record"
+    )
 
 
 def test_a_wait_can_time_out(acl, acl_device):

@@ -29,7 +29,7 @@ class Arguments {
   bool flip() { return data_.ConsumeBool(); }
   template <class T>
   T pick(std::initializer_list<T> choices) {
-    return data_.PickValueInArray(choices);
+    return choices.begin()[between(0, std::ssize(choices) - 1)];
   }
   // Mostly 1 to `usual`, and now and then 0, or near or far past a limit.
   int64_t size(int64_t usual);
