@@ -22,10 +22,23 @@ inline constexpr Rule kUseAfterFork{
     "A forked child cannot use the device once its parent has.",
     "To use NPU with multiprocessing, you must use the 'spawn' start method."};
 
+inline constexpr Rule kMoeEmptyTensor{
+    "moe-empty-tensor", kAllFamilies, RuleBasis::kManual,
+    "Most MoE operators do not take a tensor without elements, as on a rank that got no tokens.",
+    "Skip the call when there are no rows."};
+
+inline constexpr Rule kMoeWeightDtype{
+    "moe-weight-dtype", kAllFamilies, RuleBasis::kManual,
+    "The routing-map and finalize operators take weights in the tokens' dtype, or float32 weights "
+    "with bfloat16 tokens.",
+    "Cast the weights to the tokens' dtype."};
+
 inline constexpr std::array kAll{
     &kFloat64Cast,
     &kMaxRank,
     &kUseAfterFork,
+    &kMoeEmptyTensor,
+    &kMoeWeightDtype,
 };
 
 }  // namespace anynpu::rules

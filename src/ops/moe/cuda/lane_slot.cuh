@@ -1,0 +1,34 @@
+#pragma once
+
+#include <algorithm>
+
+#include "ops/core/dispatch.h"
+#include "ops/core/grid.cuh"
+#include "ops/moe/kernels/slots.h"
+
+namespace anynpu::ops::moe {
+
+// The lanes of a warp read up to 32 slots of a token at once. They then vote on which are live, so
+// that loops run over those alone, and fetch a slot from its lane.
+struct LaneSlot {
+  int32_t row = -1;
+  float weight = 1;
+
+  __device__ LaneSlot(const Slots& slots, const FloatArray& weights, int64_t token, int64_t slot,
+                      int64_t end) {
+    if (slot >= end) return;
+    const int32_t place = slots.place(token, slot);  // Not used until both loads are under way.
+    if (weights) weight = weights[slot];
+    row = slots.row_at(place);
+  }
+
+  __device__ int32_t row_of(int lane) const { return __shfl_sync(kAllLanes, row, lane); }
+  __device__ float weight_of(int lane) const { return __shfl_sync(kAllLanes, weight, lane); }
+};
+
+// Whether a token has so few live slots that many tokens in flight beat many rows of each.
+inline bool sparse(const Slots& slots) {
+  return std::min(slots.rows, slots.tokens * slots.topk) < 3 * slots.tokens;
+}
+
+}  // namespace anynpu::ops::moe

@@ -1,0 +1,146 @@
+// Vectors of kLanes floats, for the target that each_target.h is compiling. They take the ordinary
+// operators. Loads and stores convert exactly as half.h does, and need no alignment.
+
+inline constexpr int64_t kLanes = ANYNPU_SIMD_LANES;
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+// What each target does in its own way. The masked forms keep GCC 12 from a false warning.
+#if ANYNPU_SIMD_LANES == 16
+
+inline Words load_widened(const void* from) {
+  return Words(
+      _mm512_maskz_cvtepu16_epi32(0xFFFF, _mm256_loadu_si256(static_cast<const __m256i*>(from))));
+}
+inline void store_narrowed(void* to, Words words) {
+  _mm256_storeu_si256(static_cast<__m256i*>(to),
+                      _mm512_maskz_cvtepi32_epi16(0xFFFF, __m512i(words)));
+}
+inline Floats load(const Float16* from) {
+  return _mm512_maskz_cvtph_ps(0xFFFF, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+}
+inline void store(Float16* to, Floats values) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                      _mm512_maskz_cvtps_ph(0xFFFF, values, _MM_FROUND_TO_NEAREST_INT));
+}
+inline void store_uncached(void* aligned, Words words) {
+  _mm512_stream_si512(static_cast<__m512i*>(aligned), __m512i(words));
+}
+
+#elif ANYNPU_SIMD_LANES == 8
+
+inline Words load_widened(const void* from) {
+  return Words(_mm256_cvtepu16_epi32(_mm_loadu_si128(static_cast<const __m128i*>(from))));
+}
+inline void store_narrowed(void* to, Words words) {
+  const auto both = __m256i(words);
+  _mm_storeu_si128(static_cast<__m128i*>(to), _mm_packus_epi32(_mm256_castsi256_si128(both),
+                                                               _mm256_extracti128_si256(both, 1)));
+}
+inline Floats load(const Float16* from) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+}
+inline void store(Float16* to, Floats values) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
+                   _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+inline void store_uncached(void* aligned, Words words) {
+  _mm256_stream_si256(static_cast<__m256i*>(aligned), __m256i(words));
+}
+
+#else
+
+using HalfWords = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+inline Words load_widened(const void* from) {
+  HalfWords halves;
+  std::memcpy(&halves, from, sizeof(halves));
+  return __builtin_convertvector(halves, Words);
+}
+inline void store_narrowed(void* to, Words words) {
+  const auto halves = __builtin_convertvector(words, HalfWords);
+  std::memcpy(to, &halves, sizeof(halves));
+}
+#ifdef __aarch64__
+inline Floats load(const Float16* from) {
+  return Floats(vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(&from->bits))));
+}
+inline void store(Float16* to, Floats values) {
+  vst1_u16(&to->bits, vreinterpret_u16_f16(vcvt_f16_f32(float32x4_t(values))));
+}
+#else
+inline Floats load(const Float16* from) {
+  return Floats{float(from[0]), float(from[1]), float(from[2]), float(from[3])};
+}
+inline void store(Float16* to, Floats values) {
+  for (int lane = 0; lane < kLanes; ++lane) to[lane] = Float16(values[lane]);
+}
+#endif
+inline void store_uncached(void* aligned, Words words) {
+#ifdef __x86_64__
+  _mm_stream_si128(static_cast<__m128i*>(aligned), __m128i(words));
+#else
+  std::memcpy(aligned, &words, sizeof(words));  // Arm cores detect streams by themselves.
+#endif
+}
+
+#endif
+
+inline Floats load(const float* from) {
+  Floats values;
+  std::memcpy(&values, from, sizeof(values));
+  return values;
+}
+inline void store(float* to, Floats values) { std::memcpy(to, &values, sizeof(values)); }
+
+inline Floats load(const BFloat16* from) { return Floats(load_widened(from) << 16); }
+inline void store(BFloat16* to, Floats values) {
+  const auto words = Words(values);
+  const Words rounded = (words + 0x7FFF + ((words >> 16) & 1)) >> 16;
+  // NOLINTNEXTLINE(misc-redundant-expression): false for NaN.
+  store_narrowed(to, values == values ? rounded : Words{} + 0x7FC0);
+}
+
+// For the end of a row: only the first `count` lanes, which may be none or all. The rest load as 0.
+template <class T>
+inline Floats load(const T* from, int64_t count) {
+  if (count >= kLanes) return load(from);
+  T padded[kLanes] = {};
+  for (int64_t lane = 0; lane < count; ++lane) padded[lane] = from[lane];
+  return load(padded);
+}
+template <class T>
+inline void store(T* to, Floats values, int64_t count) {
+  if (count >= kLanes) return store(to, values);
+  T padded[kLanes];
+  store(padded, values);
+  for (int64_t lane = 0; lane < count; ++lane) to[lane] = padded[lane];
+}
+
+inline float sum_lanes(Floats values) {
+  float sum = 0;
+  for (int lane = 0; lane < kLanes; ++lane) sum += values[lane];
+  return sum;
+}
+
+// A memcpy that spares the cache, and the read that a store would cause. Before another thread may
+// read the result, call finish_uncached().
+inline void copy_uncached(void* to, const void* from, int64_t bytes) {
+  constexpr int64_t kLine = 64;
+  auto* out = static_cast<char*>(to);
+  const auto* in = static_cast<const char*>(from);
+  int64_t done = std::min(bytes, static_cast<int64_t>(-reinterpret_cast<uintptr_t>(out) % kLine));
+  if (done > 0) std::memcpy(out, in, done);
+  for (const int64_t end = bytes - (bytes - done) % kLine; done < end; done += sizeof(Words)) {
+    Words words;
+    std::memcpy(&words, in + done, sizeof(words));
+    store_uncached(out + done, words);
+  }
+  if (done < bytes) std::memcpy(out + done, in + done, bytes - done);
+}
+
+inline void finish_uncached() {
+#ifdef __x86_64__
+  _mm_sfence();
+#endif
+}
