@@ -87,9 +87,9 @@ void check_device(int64_t device) {
        ". Set ANYNPU_DEVICES for up to ", kMaxDevices, " virtual devices");
 }
 
-int physical_device(int device) {
-  return initialize().visible.at(device) % physical_device_count();
-}
+int installed_id(int device) { return initialize().visible.at(device); }
+
+int physical_device(int device) { return installed_id(device) % physical_device_count(); }
 
 int current_device() noexcept { return t_current_device; }
 

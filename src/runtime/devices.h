@@ -23,6 +23,9 @@ ANYNPU_API int device_count();
 // Throws ErrorCode::kValue unless 0 <= device < device_count().
 ANYNPU_API void check_device(int64_t device);
 
+// The id that ASCEND_RT_VISIBLE_DEVICES knows a device by.
+ANYNPU_API int installed_id(int device);
+
 // The CUDA ordinal behind a virtual device; 0 on the host engine.
 ANYNPU_API int physical_device(int device);
 

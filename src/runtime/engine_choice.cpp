@@ -54,7 +54,8 @@ std::unique_ptr<Engine> load_cuda_engine() {
     fail(ErrorCode::kUnavailable, "cannot load the cuda engine: ", dlerror(),
          ". Reinstall anynpu, or set ANYNPU_ENGINE=host");
   }
-  return std::unique_ptr<Engine>(reinterpret_cast<Engine* (*)(int)>(factory)(choice().physical_devices));
+  return std::unique_ptr<Engine>(
+      reinterpret_cast<Engine* (*)(int)>(factory)(choice().physical_devices));
 }
 
 }  // namespace

@@ -9,7 +9,8 @@ namespace anynpu {
 
 Hooks& hooks() {
   static Hooks installed{
-      .warn = [](const std::string& message) { std::cerr << "[anynpu] warning: " + message + '\n'; },
+      .warn =
+          [](const std::string& message) { std::cerr << "[anynpu] warning: " + message + '\n'; },
       .stack = [](size_t) { return std::vector<StackFrame>(); },
       .wait =
           [](const std::function<bool()>& wait_a_while) {

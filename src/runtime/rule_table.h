@@ -33,12 +33,26 @@ inline constexpr Rule kMoeWeightDtype{
     "with bfloat16 tokens.",
     "Cast the weights to the tokens' dtype."};
 
+inline constexpr Rule kJitComplex{
+    "jit-complex", kAllFamilies, RuleBasis::kKnown,
+    "Complex tensors cannot be created while operators are compiled just in time.",
+    "Call torch.npu.set_compile_mode(jit_compile=False)."};
+
+inline constexpr Rule kInternalFormatWrite{
+    "internal-format-write", k950, RuleBasis::kKnown,
+    "A tensor in an internal format cannot be copied into, nor its non-contiguous views cast.",
+    "Work in the ND format, and call npu_format_cast last."};
+
+// clang-format off
 inline constexpr std::array kAll{
     &kFloat64Cast,
     &kMaxRank,
     &kUseAfterFork,
+    &kJitComplex,
+    &kInternalFormatWrite,
     &kMoeEmptyTensor,
     &kMoeWeightDtype,
 };
+// clang-format on
 
 }  // namespace anynpu::rules

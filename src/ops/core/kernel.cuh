@@ -15,6 +15,6 @@ void launch_on_cuda(const void* kernel, std::string_view op, Stream& stream) {
 }  // namespace anynpu::ops
 
 // Makes `void launch(const K&, cudaStream_t)` the CUDA form of the kernel K.
-#define ANYNPU_CUDA_KERNEL(K, launch)                  \
-  [[maybe_unused]] static const bool k##K##OnCuda =    \
+#define ANYNPU_CUDA_KERNEL(K, launch)               \
+  [[maybe_unused]] static const bool k##K##OnCuda = \
       ::anynpu::ops::register_cuda_kernel(K::kName, ::anynpu::ops::launch_on_cuda<K, launch>)

@@ -1,0 +1,69 @@
+# `make demo` and `make test` set up everything that they need, in .venv and build/.
+
+PYTHON ?= python3
+TORCH ?= torch==2.11.0
+# Passed to CMake, as in `make build CMAKE_ARGS=-DANYNPU_CUDA=OFF`.
+CMAKE_ARGS ?=
+PYTEST_ARGS ?=
+
+# OFFLINE=1 uses $(PYTHON) and its packages as they are, and downloads nothing.
+ifdef OFFLINE
+  python := $(PYTHON)
+else
+  python := .venv/bin/python
+  environment := .venv/requirements-dev.txt
+  export PATH := $(CURDIR)/.venv/bin:$(PATH)
+endif
+
+ifneq ($(shell command -v ccache),)
+  export CMAKE_CXX_COMPILER_LAUNCHER := ccache
+  export CMAKE_CUDA_COMPILER_LAUNCHER := ccache
+endif
+
+.PHONY: demo test test-python test-cpp tsan asan bench build lint format docs clean
+
+demo: build
+	$(python) examples/train_moe.py
+
+test: test-python test-cpp
+
+test-python: build
+	$(python) -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
+
+bench: build
+	$(python) benchmarks/moe.py
+	$(python) benchmarks/copies.py
+
+build: $(environment)
+	CMAKE_ARGS="-DANYNPU_WERROR=ON $(CMAKE_ARGS)" $(python) -m pip install --quiet \
+	    --no-build-isolation --no-deps --no-index --force-reinstall -Cbuild-dir=build/wheel .
+
+# The C++ tests: as they are, and under each sanitizer.
+tsan: sanitizers := thread
+asan: sanitizers := address,undefined
+test-cpp tsan asan: $(environment)
+	cmake -S . -B build/$@ -G Ninja -DANYNPU_TESTS=ON -DANYNPU_CUDA=OFF -DANYNPU_WERROR=ON \
+	    -DANYNPU_SANITIZE=$(sanitizers) --log-level=WARNING
+	cmake --build build/$@ --target cpp_tests
+	ctest --test-dir build/$@ --output-on-failure
+
+lint: build .venv/requirements-lint.txt
+	$(python) tools/lint.py
+
+format: .venv/requirements-lint.txt
+	$(python) tools/lint.py --fix
+
+docs: build
+	$(python) tools/chip_rules_page.py > docs/chip-rules.md
+
+clean:
+	rm -rf build dist
+
+.venv/requirements-dev.txt: requirements-dev.txt
+	test -e $(python) || $(PYTHON) -m venv .venv
+	$(python) -m pip install --quiet "$(TORCH)" -r $<
+	cp $< $@
+
+.venv/requirements-lint.txt: requirements-lint.txt | $(environment)
+	$(python) -m pip install --quiet -r $<
+	cp $< $@

@@ -1,0 +1,38 @@
+"""anynpu's `torch_npu`: an Ascend device for PyTorch, on CPUs and NVIDIA GPUs.
+
+This is an independent implementation. It is not Huawei's, and was not checked on Ascend hardware.
+"""
+
+import torch
+
+from torch_npu import version
+from torch_npu.version import __version__
+
+# Native code built for another torch would crash, so this comes before it is loaded.
+if torch.__version__.partition("+")[0] != __version__.partition("+")[0]:
+    raise ImportError(
+        f"anynpu was built for torch {__version__.partition('+')[0]} but found "
+        f"{torch.__version__}. Rebuild it by running this in its source folder: "
+        "pip install --force-reinstall --no-deps --no-cache-dir ."
+    )
+
+from torch_npu import _activation, npu, utils
+from torch_npu._formats import Format, get_npu_format
+
+_activation.activate()
+_operators = _activation.operators()
+globals().update({name: op for name, op in _operators.items() if name not in globals()})
+
+__all__ = ["Format", "__version__", "get_npu_format", "npu", "utils", "version"]
+__all__ += [name for name in _operators if not name.startswith("_")]
+
+
+def __getattr__(name: str) -> torch._ops.OpOverloadPacket:
+    lacks = (
+        ": anynpu does not implement this operator" if name.startswith(("npu_", "_npu_")) else ""
+    )
+    raise AttributeError(f"module 'torch_npu' has no attribute {name!r}{lacks}")
+
+
+def _autoload() -> None:
+    """Importing this package has already activated the device."""

@@ -1,0 +1,33 @@
+"""Makes `npu` PyTorch's accelerator."""
+
+import sys
+
+import torch
+
+from torch_npu import _C, _patches, _warnings, npu
+from torch_npu.utils import _error_code
+
+
+def activate() -> None:
+    _C._activate(_warnings.warn, _warnings.user_frames)
+    torch.utils.rename_privateuse1_backend("npu")
+    torch._register_device_module("npu", npu)
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+
+    # So that `import torch.npu.amp` finds the module that is already loaded.
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torch_npu.npu."):
+            sys.modules[name.replace("torch_npu", "torch", 1)] = module
+
+    _patches.apply()
+    _error_code._report_uncoded_exceptions()
+
+
+def operators() -> dict[str, torch._ops.OpOverloadPacket]:
+    """The operators that are also attributes of `torch_npu`."""
+    found = {}
+    for qualified in torch._C._dispatch_get_all_op_names():
+        space, _, name = qualified.partition(".")[0].partition("::")
+        if space in ("npu", "atb"):
+            found[name] = getattr(getattr(torch.ops, space), name)
+    return found

@@ -1,0 +1,57 @@
+"""The few changes to PyTorch that it has no hook for. Each gives its reason."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.utils.checkpoint
+
+from torch_npu._formats import Format, get_npu_format
+
+_T = TypeVar("_T")
+
+
+def apply() -> None:
+    _hide_cuda()
+    _print_through_the_cpu()
+    # Lazy modules refuse every tensor method that is not on this list.
+    torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(torch.Tensor.npu)  # type: ignore[attr-defined]
+    # Checkpointing saves this device's random state when it gets no tensor to go by.
+    torch.utils.checkpoint.DefaultDeviceType.set_device_type("npu")
+
+
+def _hide_cuda() -> None:
+    """Libraries that see both accelerators use both, and backward() fails on `cuda` tensors."""
+    torch.cuda.is_available = _only_for_pytorch(torch.cuda.is_available, False)
+    torch.cuda.device_count = _only_for_pytorch(torch.cuda.device_count, 0)
+
+
+def _only_for_pytorch(query: Callable[[], _T], otherwise: _T) -> Callable[[], _T]:
+    @functools.wraps(query)
+    def answer() -> _T:
+        # PyTorch's compilers need the truth. But Dynamo's variables evaluate the user's own calls.
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        inside = caller.partition(".")[0] in ("torch", "triton")
+        return query() if inside and not caller.startswith("torch._dynamo.variables") else otherwise
+
+    return answer
+
+
+def _print_through_the_cpu() -> None:
+    printing: Any = torch._tensor_str
+    formatter, to_text = printing._Formatter, printing._str
+
+    # Choosing a number format casts to float64, which would trip the chip rule at every print.
+    def format_on_cpu(tensor: torch.Tensor) -> object:
+        return formatter(tensor.cpu() if tensor.device.type == "npu" else tensor)
+
+    # On Ascend, a tensor in any format but ND prints as its CPU copy.
+    def text_by_format(tensor: torch.Tensor, **options: object) -> str:
+        plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and torch._C._has_storage(tensor)
+        if plain and tensor.device.type == "npu" and get_npu_format(tensor) != Format.ND:
+            tensor = tensor.detach().cpu().requires_grad_(tensor.requires_grad)
+        return str(to_text(tensor, **options))
+
+    printing._Formatter, printing._str = format_on_cpu, text_by_format

@@ -1,0 +1,123 @@
+"""`torch.npu`."""
+
+# ruff: noqa: F401
+
+from typing import Any
+
+from torch_npu.npu import amp, memory, random, streams, utils
+from torch_npu.npu._devices import (
+    _exchange_device,
+    _get_device_index,
+    _maybe_exchange_device,
+    can_device_access_peer,
+    current_device,
+    device,
+    device_count,
+    device_of,
+    get_device_capability,
+    get_device_name,
+    get_device_properties,
+    get_soc_version,
+    is_available,
+    is_bf16_supported,
+    set_device,
+    synchronize,
+)
+from torch_npu.npu._hardware import (
+    check_uce_in_memory,
+    current_blas_handle,
+    finalize_dump,
+    get_device_limit,
+    get_stream_limit,
+    init_dump,
+    ipc_collect,
+    npurt,
+    obfuscation_calculate,
+    obfuscation_finalize,
+    obfuscation_initialize,
+    reset_stream_limit,
+    restart_device,
+    set_aoe,
+    set_device_limit,
+    set_dump,
+    set_op_timeout_ms,
+    set_stream_limit,
+    stop_device,
+    stress_detect,
+    super_kernel_scope_begin,
+    super_kernel_scope_end,
+)
+from torch_npu.npu._overflow import clear_npu_overflow_flag, get_npu_overflow_flag
+from torch_npu.npu._sdp import (
+    enable_flash_sdp,
+    enable_math_sdp,
+    enable_mem_efficient_sdp,
+    flash_sdp_enabled,
+    math_sdp_enabled,
+    mem_efficient_sdp_enabled,
+    sdp_kernel,
+)
+from torch_npu.npu._state import _is_in_bad_fork, _lazy_call, _lazy_init, init, is_initialized
+from torch_npu.npu.autocast_utils import (
+    get_amp_supported_dtype,
+    get_autocast_dtype,
+    is_autocast_enabled,
+    set_autocast_dtype,
+    set_autocast_enabled,
+)
+from torch_npu.npu.deterministic import (
+    disable_deterministic_with_backward,
+    enable_deterministic_with_backward,
+    set_deterministic_level,
+)
+from torch_npu.npu.memory import *  # noqa: F403
+from torch_npu.npu.npu_config import (
+    CubeMathType,
+    aclnn,
+    are_compatible_impl_enabled,
+    config,
+    conv,
+    get_mm_bmm_format_nd,
+    is_jit_compile_false,
+    matmul,
+    set_compile_mode,
+    set_mm_bmm_format_nd,
+    set_option,
+    use_compatible_impl,
+)
+from torch_npu.npu.random import (
+    _get_rng_state_offset,
+    _set_rng_state_offset,
+    get_rng_state,
+    get_rng_state_all,
+    initial_seed,
+    manual_seed,
+    manual_seed_all,
+    seed,
+    seed_all,
+    set_rng_state,
+    set_rng_state_all,
+)
+from torch_npu.npu.streams import (
+    Event,
+    ExternalStream,
+    Stream,
+    StreamContext,
+    SyncLaunchStream,
+    _sleep,
+    current_stream,
+    default_stream,
+    get_sync_debug_mode,
+    set_stream,
+    set_sync_debug_mode,
+    stream,
+    utilization,
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "_initialized":  # Checkpointing saves the device's random state only if this is set.
+        return is_initialized()
+    if name == "default_generators":
+        return random._all_generators()
+    raise AttributeError(f"module 'torch.npu' has no attribute {name!r}")

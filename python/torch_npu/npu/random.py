@@ -1,0 +1,65 @@
+"""Each device's default generator. A state is 16 bytes: the seed, then the offset."""
+
+from collections.abc import Iterable
+
+import torch
+
+from torch_npu import _C
+from torch_npu.npu._devices import Device, _get_device_index, device_count
+
+
+def _generator(device: Device = None) -> torch.Generator:
+    return _C._default_generator(_get_device_index(device, optional=True))
+
+
+def _all_generators() -> tuple[torch.Generator, ...]:
+    return tuple(map(_generator, range(device_count())))
+
+
+def get_rng_state(device: Device = "npu") -> torch.Tensor:
+    return _generator(device).get_state()
+
+
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [generator.get_state() for generator in _all_generators()]
+
+
+def set_rng_state(new_state: torch.Tensor, device: Device = "npu") -> None:
+    _generator(device).set_state(new_state.contiguous())
+
+
+def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
+    for index, state in enumerate(new_states):
+        set_rng_state(state, index)
+
+
+def manual_seed(seed: int) -> None:
+    if device_count() > 0:
+        _generator().manual_seed(int(seed))
+
+
+def manual_seed_all(seed: int) -> None:
+    for generator in _all_generators():
+        generator.manual_seed(int(seed))
+
+
+def seed() -> None:
+    if device_count() > 0:
+        _generator().seed()
+
+
+def seed_all() -> None:
+    """Gives all devices one random seed."""
+    manual_seed_all(torch.Generator().seed())
+
+
+def initial_seed() -> int:
+    return _generator().initial_seed()
+
+
+def _get_rng_state_offset(device: Device = "npu") -> int:
+    return _generator(device).get_offset()
+
+
+def _set_rng_state_offset(offset: int, device: Device = "npu") -> None:
+    _generator(device).set_offset(offset)

@@ -1,0 +1,38 @@
+"""Test helpers. Importing this points PyTorch's device-generic tests at the npu device."""
+
+import json
+import os
+import unittest
+from collections.abc import Callable
+from typing import Any
+
+os.environ["PYTORCH_TESTING_DEVICE_FOR_CUSTOM"] = "privateuse1"
+os.environ["PYTORCH_TESTING_DEVICE_EXCEPT_FOR"] = "cuda,cpu"
+
+import torch
+from torch.testing._internal import common_cuda, common_device_type
+from torch.testing._internal import common_utils as _pytorch
+
+
+def _skip_disabled_tests(path: str) -> None:
+    """The file is a JSON object or list of names such as `test_add (__main__.TestMath)`."""
+    with open(path, encoding="utf-8-sig") as file:
+        disabled = set(json.load(file))
+    run: Callable[..., Any] = unittest.TestCase.run
+
+    def run_unless_disabled(test: unittest.TestCase, *args: Any, **kwargs: Any) -> Any:
+        name, kind = test._testMethodName, type(test)
+        if {
+            f"{name} ({module}.{kind.__name__})" for module in ("__main__", kind.__module__)
+        } & disabled:
+            setattr(test, name, unittest.skip(f"disabled in {path}")(lambda: None))
+        return run(test, *args, **kwargs)
+
+    unittest.TestCase.run = run_unless_disabled  # type: ignore[assignment,method-assign]
+
+
+common_device_type.onlyCUDA = common_device_type.onlyPRIVATEUSE1
+for _module in (_pytorch, common_cuda):
+    _module.TEST_CUDA = torch.accelerator.is_available()  # type: ignore[attr-defined]
+if os.environ.get("DISABLED_TESTS_FILE"):
+    _skip_disabled_tests(os.environ["DISABLED_TESTS_FILE"])

@@ -1,0 +1,1 @@
+"""Utilities, under the names that Ascend code imports them by."""

@@ -1,0 +1,2 @@
+__version__: str
+git_version: str

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+namespace anynpu::python {
+
+namespace py = pybind11;
+
+// For calls that may wait.
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+// Routes the runtime's warnings and stack queries to Python, and lets Ctrl-C end a wait.
+void install_hooks(py::object warn_function, py::object stack_function);
+
+void bind_memory(py::module_& module);
+
+}  // namespace anynpu::python

@@ -1,0 +1,161 @@
+#include <ATen/ExpandUtils.h>
+#include <ATen/MemoryOverlap.h>
+#include <ATen/ops/empty_strided.h>
+#include <torch/library.h>
+
+#include "runtime/devices.h"
+#include "runtime/error.h"
+#include "runtime/host/host_stream.h"
+#include "runtime/rule_table.h"
+#include "torch/device/allocator.h"
+#include "torch/device/engine_scope.h"
+#include "torch/device/formats.h"
+#include "torch/device/pinned_allocator.h"
+#include "torch/device/storage.h"
+#include "torch/device/streams.h"
+#include "torch/forward/twins.h"
+
+namespace anynpu::backend {
+namespace {
+
+constexpr std::string_view kName = "aten::copy_";
+
+// Everything that can be wrong is found now, since the copy may run later.
+void check_copy(const at::Tensor& dst, const at::Tensor& src) {
+  check_readable(kName, dst);
+  check_readable(kName, src);
+  if (dst._is_zerotensor()) fail(ErrorCode::kParam, kName, ": ZeroTensors are immutable");
+  if (dst.sizes() != src.sizes() &&
+      at::infer_size_dimvector(dst.sizes(), src.sizes()) != dst.sizes()) {
+    fail(ErrorCode::kValue, kName, ": the source of shape ", src.sizes(),
+         " does not broadcast to the destination's shape ", dst.sizes());
+  }
+  at::assert_no_internal_overlap(dst);
+  if (is_internal(format_of(dst))) {
+    refuse(rules::kInternalFormatWrite, concat(kName, ": the destination has an internal format"));
+  }
+}
+
+// From here to copy_on(), tensors are the engine's or the host's, inside an EngineScope.
+at::Tensor on_engine(const at::Tensor& tensor) {
+  return view_over(twin_of(tensor.storage()), tensor);
+}
+
+void launch_copy(Stream& stream, const at::Tensor& dst, const at::Tensor& src) {
+  HostStream* host = stream.as_host();
+  if (host == nullptr || host->ready_for_caller()) {
+    dst.copy_(src, /*non_blocking=*/true);
+    return;
+  }
+  host->launch(kName, [&stream, dst, src] {
+    const EngineScope scope(stream);
+    dst.copy_(src);
+  });
+}
+
+void order_after(Stream& later, Stream& earlier) {
+  const std::unique_ptr<Event> event = engine().make_event(/*timing=*/false);
+  event->record(earlier);
+  event->block(later);
+}
+
+// The source's stream copies, after the destination's earlier work and before its later work.
+void copy_between_devices(Stream& from, Stream& to, const at::Tensor& dst, const at::Tensor& src) {
+  order_after(from, to);
+  launch_copy(from, dst, src);
+  order_after(to, from);
+}
+
+bool is_cast_on_host(const at::Tensor& dst, const at::Tensor& src) {
+  const auto is_rare = [](c10::ScalarType dtype) {
+    return c10::isFloat8Type(dtype) || dtype == at::kComplexHalf;
+  };
+  return dst.dtype() != src.dtype() && (is_rare(dst.scalar_type()) || is_rare(src.scalar_type()));
+}
+
+// The two try_ functions start a copy between the device and `host` without waiting for the
+// stream, where that can be done.
+bool try_async_on_host(Stream& stream, const at::Tensor& device, const at::Tensor& host,
+                       bool upload) {
+  at::Tensor held;
+  if (c10::Storage twin = pinned_twin(host.storage())) {
+    held = view_over(std::move(twin), host);
+  } else if (upload) {
+    // As a driver stages pageable memory: the caller may reuse it once we return.
+    held = stream.as_host()->ready_for_caller() ? view_over(host.storage(), host) : host.clone();
+  } else {
+    return false;
+  }
+  launch_copy(stream, upload ? device : held, upload ? held : device);
+  return true;
+}
+
+// Only bytes cross the bus, laid out as the host has them. Casting, broadcasting and stepping
+// happen on the device, through a buffer.
+bool try_async_on_cuda(const at::Tensor& device, const at::Tensor& host, bool upload) {
+  if (is_cast_on_host(device, host)) return false;
+  const bool dense = host.is_non_overlapping_and_dense() && !host.is_conj() && !host.is_neg();
+  if (!upload && !(dense && is_pinned(host.const_data_ptr()))) return false;
+
+  const bool same_layout = device.dtype() == host.dtype() && device.sizes() == host.sizes() &&
+                           device.strides() == host.strides();
+  const at::Tensor buffer =
+      same_layout || !dense
+          ? device
+          : at::empty_strided(host.sizes(), host.strides(), device.options().dtype(host.dtype()));
+  if (upload) buffer.copy_(host, /*non_blocking=*/true);
+  if (!buffer.is_same(device)) upload ? device.copy_(buffer) : buffer.copy_(device);
+  if (!upload) host.copy_(buffer, /*non_blocking=*/true);
+  return true;
+}
+
+void transfer(Stream& stream, const at::Tensor& device, const at::Tensor& host, bool upload,
+              bool non_blocking) {
+  if (non_blocking && (stream.as_host() != nullptr ? try_async_on_host(stream, device, host, upload)
+                                                   : try_async_on_cuda(device, host, upload))) {
+    return;
+  }
+  synchronize_visibly(stream);
+  upload ? device.copy_(host) : host.copy_(device);
+}
+
+void copy_on(Stream& stream, const at::Tensor& dst, const at::Tensor& src, bool non_blocking) {
+  const EngineScope scope(stream);
+  if (src.is_cpu()) {
+    transfer(stream, on_engine(dst), src, /*upload=*/true, non_blocking);
+  } else if (dst.is_cpu()) {
+    transfer(stream, on_engine(src), dst, /*upload=*/false, non_blocking);
+  } else if (dst.device() == src.device()) {
+    at::assert_no_partial_overlap(dst, src);
+    launch_copy(stream, on_engine(dst), on_engine(src));
+  } else {
+    copy_between_devices(stream, current_stream(dst.device().index()), on_engine(dst),
+                         on_engine(src));
+  }
+}
+
+at::Tensor& copy_(at::Tensor& dst, const at::Tensor& src, bool non_blocking) {
+  if (dst.is_same(src)) return dst;
+  check_copy(dst, src);
+  if (dst.numel() == 0) return dst;
+  if (src._is_zerotensor()) return dst.zero_();
+
+  const auto is_known = [](const at::Tensor& t) { return t.is_privateuseone() || t.is_cpu(); };
+  if (!is_known(dst) || !is_known(src)) return dst.copy_(src.cpu());
+
+  Stream& stream = current_stream((src.is_cpu() ? dst : src).device().index());
+  try {
+    copy_on(stream, dst, src, non_blocking);
+  } catch (const c10::OutOfMemoryError& error) {
+    rethrow_out_of_memory(error, stream.device());
+  }
+  carry_format_with_storage(dst, src);
+  if (settings().launch_blocking) stream.synchronize();
+  return dst;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) { m.impl("copy_", TORCH_FN(copy_)); }
+
+}  // namespace anynpu::backend

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <torch/library.h>
+
+// PyTorch and its libraries assume that every accelerator has CUDA's kernels. These supply what
+// the CPU lacks, as compositions of other npu operators.
+namespace anynpu::backend {
+
+void register_host_kernels(torch::Library& aten);
+
+void register_host_rnn_cells(torch::Library& aten);
+void register_host_batch_norm(torch::Library& aten);
+
+template <class Function>
+void register_on_npu(torch::Library& aten, const char* name, Function function) {
+  aten.impl(name, torch::dispatch(c10::DispatchKey::PrivateUse1, function));
+}
+
+}  // namespace anynpu::backend

@@ -1,0 +1,33 @@
+#include "torch/backend.h"
+
+#include "runtime/devices.h"
+#include "torch/aten/host_kernels.h"
+#include "torch/device/registration.h"
+#include "torch/forward/forwarder.h"
+#include "torch/npu_ops/defaults.h"
+
+namespace anynpu::backend {
+
+void activate() {
+  if (!c10::impl::hasDeviceGuardImpl(c10::kCUDA)) rule_out_cuda("this PyTorch has no CUDA support");
+  const bool on_host = engine_kind() == EngineKind::kHost;
+
+  register_guard();
+  register_allocator();
+  register_accelerator_hooks();
+  register_thread_pool();
+  register_format_metadata();
+
+  // Registrations last as long as their library.
+  static auto* const aten =
+      new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
+  if (on_host) {
+    register_cpu_allocator();
+    register_pinned_allocator();
+    register_host_kernels(*aten);
+  }
+  register_forwarders(*aten);  // Takes the operators that are left.
+  register_operator_defaults();
+}
+
+}  // namespace anynpu::backend

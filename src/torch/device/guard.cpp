@@ -1,0 +1,90 @@
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include "runtime/devices.h"
+#include "runtime/stream_registry.h"
+#include "torch/device/registration.h"
+#include "torch/device/storage.h"
+#include "torch/device/streams.h"
+
+namespace anynpu::backend {
+namespace {
+
+Event& event_of(void* handle) { return *static_cast<Event*>(handle); }
+
+// What torch.Stream, torch.Event, torch.accelerator and the autograd engine call.
+struct Guard final : c10::impl::DeviceGuardImplInterface {
+  c10::DeviceType type() const override { return c10::kPrivateUse1; }
+
+  c10::DeviceIndex deviceCount() const noexcept override {
+    return static_cast<c10::DeviceIndex>(device_count());
+  }
+  c10::Device getDevice() const override { return npu(current_device()); }
+  void setDevice(c10::Device device) const override { set_current_device(index_of(device)); }
+  void uncheckedSetDevice(c10::Device device) const noexcept override {
+    if (device.has_index() && device.index() < device_count()) set_current_device(device.index());
+  }
+  c10::Device exchangeDevice(c10::Device device) const override {
+    const c10::Device previous = getDevice();
+    setDevice(device);
+    return previous;
+  }
+  void synchronizeDevice(c10::DeviceIndex device) const override {
+    synchronize_device(index_of(npu(device)));
+  }
+
+  c10::Stream getStream(c10::Device device) const override {
+    return current_c10_stream(index_of(device));
+  }
+  c10::Stream getDefaultStream(c10::Device device) const override {
+    return c10::Stream(c10::Stream::DEFAULT, npu(index_of(device)));
+  }
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool high_priority) const override {
+    return pool_stream(index_of(device), high_priority);
+  }
+  c10::Stream getNewStream(c10::Device device, int priority) const override {
+    return pool_stream(index_of(device), priority < 0);
+  }
+  c10::Stream exchangeStream(c10::Stream stream) const override { return exchange_stream(stream); }
+  void* getStreamNativeHandle(c10::Stream stream) const override { return &runtime_stream(stream); }
+  bool queryStream(const c10::Stream& stream) const override {
+    return runtime_stream(stream).query();
+  }
+  void synchronizeStream(const c10::Stream& stream) const override {
+    synchronize_visibly(runtime_stream(stream));
+  }
+  void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
+    record_stream(data, runtime_stream(stream));
+  }
+
+  // An event's handle is null until it is first recorded.
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*device*/,
+              c10::EventFlag flag) const override {
+    if (*event == nullptr) {
+      *event = engine().make_event(flag == c10::EventFlag::BACKEND_DEFAULT).release();
+    }
+    event_of(*event).record(runtime_stream(stream));
+  }
+  void block(void* event, const c10::Stream& stream) const override {
+    if (event != nullptr) event_of(event).block(runtime_stream(stream));
+  }
+  bool queryEvent(void* event) const override {
+    return event == nullptr || event_of(event).query();
+  }
+  void synchronizeEvent(void* event) const override {
+    if (event != nullptr) event_of(event).synchronize();
+  }
+  double elapsedTime(void* start, void* end, c10::DeviceIndex /*device*/) const override {
+    return event_of(end).milliseconds_since(event_of(start));
+  }
+  void destroyEvent(void* event, c10::DeviceIndex /*device*/) const noexcept override {
+    delete static_cast<Event*>(event);
+  }
+};
+
+}  // namespace
+
+void register_guard() {
+  const c10::impl::DeviceGuardImplRegistrar registrar(c10::kPrivateUse1, new Guard);
+}
+
+}  // namespace anynpu::backend

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <ATen/core/CachingHostAllocator.h>
+#include <c10/core/Storage.h>
+
+#include "runtime/export.h"
+
+namespace anynpu::backend {
+
+// CUDA's on the cuda engine. The host engine has nothing to pin, but keeps track of these blocks so
+// that copies can be queued on them.
+ANYNPU_API at::HostAllocator& pinned_allocator();
+
+// Whether `data` points anywhere into a pinned block.
+bool is_pinned(const void* data);
+
+// On the host engine: what queued work holds in place of a CPU storage. Null unless it is pinned.
+c10::Storage pinned_twin(const c10::Storage& storage);
+
+}  // namespace anynpu::backend

@@ -1,0 +1,115 @@
+#include "torch/device/storage.h"
+
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include <algorithm>
+#include <memory>
+#include <mutex>
+
+#include "runtime/devices.h"
+#include "runtime/error.h"
+#include "runtime/host/host_stream.h"
+#include "torch/device/allocator.h"
+#include "torch/device/engine_scope.h"
+#include "torch/device/streams.h"
+
+namespace anynpu::backend {
+namespace {
+
+void release(void* context) {
+  const std::unique_ptr<Allocation> allocation(static_cast<Allocation*>(context));
+  allocation->memory->refund(allocation->charge);
+  for (Stream* stream : allocation->recorded_streams) retain_for_stream(allocation->twin, *stream);
+}
+
+void replace_bytes(const c10::Storage& storage, c10::DataPtr data, size_t bytes) {
+  if (const Allocation* old = allocation_of(storage.data_ptr())) {
+    allocation_of(data)->format = old->format;
+    allocation_of(data)->base_sizes = old->base_sizes;
+  }
+  storage.set_data_ptr_noswap(std::move(data));
+  storage.set_nbytes(bytes);
+}
+
+}  // namespace
+
+Allocation* allocation_of(const c10::DataPtr& data) {
+  return data.cast_context<Allocation>(&release);
+}
+
+c10::DataPtr own_twin(c10::Storage twin, int device) {
+  void* data = twin.data_ptr().get();
+  DeviceMemory& memory = DeviceMemory::of(device);
+  const DeviceMemory::Charge charge =
+      with_torch_memory_errors([&] { return memory.charge(data, twin.nbytes()); });
+  auto* allocation = new Allocation{.twin = std::move(twin), .memory = &memory, .charge = charge};
+  return {data, allocation, &release, npu(device)};
+}
+
+c10::Storage storage_over(c10::Storage twin, int device) {
+  const size_t bytes = twin.nbytes();
+  return {c10::Storage::use_byte_size_t(), bytes, own_twin(std::move(twin), device),
+          &npu_allocator(), /*resizable=*/true};
+}
+
+c10::Storage twin_of(const c10::Storage& storage) {
+  if (const Allocation* allocation = allocation_of(storage.data_ptr())) return allocation->twin;
+  return borrow_bytes(storage.data(), storage.nbytes(), engine_device(index_of(storage.device())),
+                      storage);
+}
+
+c10::Storage borrow_bytes(const void* data, size_t bytes, c10::Device device, c10::Storage owner) {
+  c10::DataPtr borrowed(
+      const_cast<void*>(data), new c10::Storage(std::move(owner)),
+      [](void* context) { delete static_cast<c10::Storage*>(context); }, device);
+  return {c10::Storage::use_byte_size_t(), bytes, std::move(borrowed)};
+}
+
+void refresh_from_twin(const c10::Storage& storage) {
+  const Allocation* allocation = allocation_of(storage.data_ptr());
+  if (allocation == nullptr) return;
+  const c10::Storage& twin = allocation->twin;
+  if (twin.data() == storage.data() && twin.nbytes() == storage.nbytes()) return;
+
+  // The old bytes are gone, so the storage is emptied first, in case the device is now full.
+  const c10::Storage moved = twin;
+  const int device = storage.device().index();
+  replace_bytes(storage, allocate_on(device, 0), 0);
+  replace_bytes(storage, own_twin(moved, device), moved.nbytes());
+}
+
+void resize_storage(const c10::Storage& storage, size_t bytes) {
+  if (!storage.resizable())
+    fail(ErrorCode::kParam, "Trying to resize storage that is not resizable");
+  const int device = index_of(storage.device());
+  c10::DataPtr data = allocate_on(device, bytes);
+  if (const size_t kept = std::min(bytes, storage.nbytes()); kept > 0) {
+    Stream& stream = current_stream(device);
+    stream.copy(data.get(), storage.data(), kept);
+    retain_for_stream(twin_of(storage), stream);
+    retain_for_stream(allocation_of(data)->twin, stream);
+  }
+  replace_bytes(storage, std::move(data), bytes);
+}
+
+void record_stream(const c10::DataPtr& data, Stream& stream) {
+  Allocation* allocation = allocation_of(data);
+  if (allocation == nullptr || data.get() == nullptr) return;
+  if (stream.as_host() == nullptr) {
+    c10::impl::getDeviceGuardImpl(c10::kCUDA)
+        ->recordDataPtrOnStream(allocation->twin.data_ptr(), as_cuda_stream(stream));
+    return;
+  }
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  auto& streams = allocation->recorded_streams;
+  if (std::ranges::find(streams, &stream) == streams.end()) streams.push_back(&stream);
+}
+
+void retain_for_stream(c10::Storage twin, Stream& stream) {
+  if (HostStream* host = stream.as_host(); host != nullptr && !host->query()) {
+    host->retain(std::make_shared<c10::Storage>(std::move(twin)));
+  }
+}
+
+}  // namespace anynpu::backend

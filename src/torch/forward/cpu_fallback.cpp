@@ -1,0 +1,34 @@
+#include <ATen/native/CPUFallback.h>
+#include <torch/library.h>
+
+#include "runtime/error.h"
+#include "runtime/hooks.h"
+
+namespace anynpu::backend {
+namespace {
+
+// For operators that the engine lacks, such as another library's that has only a CPU kernel.
+void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const std::string name = c10::toString(op.operator_name());
+  TORCH_CHECK_NOT_IMPLEMENTED(op.hasKernelForDispatchKey(c10::DispatchKey::CPU), "The operator '",
+                              name, "' has no kernel for the npu device, nor for the CPU.",
+                              error_suffix(ErrorDomain::kOps, ErrorCode::kNotSupported));
+  if (environment("TORCH_NPU_FALLBACK_CPU_DISABLE") == "1") {
+    throw Error(ErrorDomain::kOps, ErrorCode::kNotSupported,
+                concat("The operator '", name,
+                       "' has no kernel for the npu device, and "
+                       "TORCH_NPU_FALLBACK_CPU_DISABLE=1 forbids running it on the CPU."));
+  }
+  warn_once(name, concat("The operator '", name,
+                         "' has no kernel for the npu device and will "
+                         "fall back to run on the CPU."));
+  at::native::cpu_fallback(op, stack);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(_, PrivateUse1, m) {
+  m.fallback(torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
+}
+
+}  // namespace anynpu::backend

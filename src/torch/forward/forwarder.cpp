@@ -1,0 +1,233 @@
+#include "torch/forward/forwarder.h"
+
+#include <c10/util/CallOnce.h>
+#include <c10/util/ScopeExit.h>
+
+#include <optional>
+#include <span>
+#include <utility>
+
+#include "runtime/devices.h"
+#include "runtime/error.h"
+#include "runtime/host/host_stream.h"
+#include "torch/device/allocator.h"
+#include "torch/device/engine_scope.h"
+#include "torch/device/generator.h"
+#include "torch/device/streams.h"
+#include "torch/forward/operator_traits.h"
+#include "torch/forward/twins.h"
+
+namespace anynpu::backend {
+namespace {
+
+using Kind = OperatorTraits::Argument::Kind;
+using Queueing = OperatorTraits::Queueing;
+
+// The family whose meta function is running on this thread, and will call its out= overload.
+thread_local std::string_view t_presized_family;
+
+template <class Visit>
+void for_each_tensor(const c10::IValue& value, const Visit& visit) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) visit(value.toTensor());
+  } else if (value.isList()) {
+    for (const c10::IValue& element : value.toListRef()) for_each_tensor(element, visit);
+  }
+}
+
+// Lists are shared with the caller, so they are replaced, not changed.
+template <class Map>
+void map_tensors(c10::IValue& value, const Map& map) {
+  if (value.isTensor()) {
+    value = map(std::move(value).toTensor());
+  } else if (value.isTensorList() || value.isOptionalTensorList()) {
+    c10::impl::GenericList mapped(value.toList().elementType());
+    mapped.reserve(value.toListRef().size());
+    for (c10::IValue element : value.toListRef()) {
+      map_tensors(element, map);
+      mapped.push_back(std::move(element));
+    }
+    value = std::move(mapped);
+  }
+}
+
+// One call of one operator.
+class ForwardedCall {
+ public:
+  ForwardedCall(const c10::OperatorHandle& op, const OperatorTraits& traits, c10::DispatchKey key,
+                torch::jit::Stack& stack)
+      : op_(op), traits_(traits), engine_keys_(key), stack_(stack) {
+    find_device();
+  }
+
+  void run() {
+    Stream& stream = current_stream(device_);
+    HostStream* host = stream.as_host();
+    if (traits_.synchronizes) {
+      synchronize_visibly(stream);
+    } else if (host != nullptr && !host->ready_for_caller()) {
+      if (try_to_queue(*host)) return;
+      host->synchronize();
+    }
+    run_here(stream);
+    if (host == nullptr && settings().launch_blocking) stream.synchronize();
+  }
+
+ private:
+  std::span<c10::IValue> last(size_t count) { return std::span(stack_).last(count); }
+
+  // The host engine could mix devices freely, so the checks of an accelerator are made here.
+  void find_device() {
+    const std::span<c10::IValue> values = last(traits_.argument_count);
+    std::optional<c10::Device> stray;
+    const auto meet = [&](c10::Device device) {
+      if (!device.is_privateuseone() || (device_ >= 0 && device.index() != device_)) {
+        stray = device;
+      } else {
+        device_ = device.index();
+      }
+    };
+    for (const OperatorTraits::Argument& argument : traits_.arguments) {
+      const c10::IValue& value = values[argument.position];
+      if (argument.kind == Kind::kDevice && !value.isNone()) meet(npu(index_of(value.toDevice())));
+      for_each_tensor(value, [&](const at::Tensor& tensor) {
+        const bool is_scalar = tensor.is_cpu() && tensor.dim() == 0 && !argument.written;
+        if (tensor.is_cpu() && argument.may_be_on_cpu && !is_scalar) {
+          must_wait_ = true;  // The caller may change it once we return.
+        } else if (!is_scalar) {
+          meet(tensor.device());
+          must_wait_ |= argument.may_be_on_cpu && tensor.element_size() == 1;  // A mask.
+        }
+      });
+    }
+    if (device_ < 0) device_ = current_device();  // Only a generator or an option led here.
+    if (stray) {
+      throw Error(ErrorDomain::kOps, ErrorCode::kParam,
+                  concat(traits_.name,
+                         ": Expected all tensors to be on the same device, but found "
+                         "at least two devices, ",
+                         npu(device_), " and ", *stray, "!"));
+    }
+  }
+
+  void replace_arguments(Twins& twins, bool for_later) {
+    const std::span<c10::IValue> values = last(traits_.argument_count);
+    for (const OperatorTraits::Argument& argument : traits_.arguments) {
+      c10::IValue& value = values[argument.position];
+      if (argument.kind == Kind::kGenerator) {
+        value = engine_generator(value.toOptional<at::Generator>(), device_);
+      } else if (argument.kind == Kind::kDevice) {
+        value = engine_device(device_);
+      } else {
+        map_tensors(value, [&](at::Tensor tensor) {
+          if (tensor.is_privateuseone()) return twins.alias(std::move(tensor), argument.written);
+          return for_later && tensor.defined() ? snapshot(tensor) : tensor;
+        });
+      }
+    }
+  }
+
+  static at::Tensor snapshot(const at::Tensor& cpu_scalar) {
+    at::Tensor copy = cpu_scalar.clone();
+    copy.unsafeGetTensorImpl()->set_wrapped_number(
+        cpu_scalar.unsafeGetTensorImpl()->is_wrapped_number());
+    return copy;
+  }
+
+  void run_here(Stream& stream) {
+    const EngineScope scope(stream);
+    Twins twins(traits_.name, device_);
+    replace_arguments(twins, /*for_later=*/false);
+    std::optional<CudaGeneratorLoan> loan;
+    if (traits_.draws_without_generator && stream.as_host() == nullptr) loan.emplace(device_);
+
+    // A kernel may resize `out` and then throw, so the arguments are updated either way.
+    try {
+      op_.redispatchBoxed(engine_keys_, &stack_);
+    } catch (const c10::OutOfMemoryError& error) {
+      twins.write_back();
+      rethrow_out_of_memory(error, device_);
+    } catch (...) {
+      twins.write_back();
+      throw;
+    }
+    twins.write_back();
+    for (c10::IValue& result : last(traits_.return_count)) {
+      map_tensors(result, [&](const at::Tensor& tensor) { return twins.adopt(tensor); });
+    }
+  }
+
+  bool try_to_queue(HostStream& stream) {
+    if (must_wait_) return false;
+    if (traits_.queueing == Queueing::kThroughOut) {
+      const std::string_view outer = std::exchange(t_presized_family, traits_.family);
+      const auto restore = c10::make_scope_exit([&] { t_presized_family = outer; });
+      const c10::impl::ExcludeDispatchKeyGuard below_autograd(
+          c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
+      op_.redispatchBoxed(c10::DispatchKeySet(), &stack_);
+      return true;
+    }
+    if (traits_.queueing == Queueing::kAlways ||
+        (traits_.queueing == Queueing::kIfPresized && t_presized_family == traits_.family)) {
+      queue(stream);
+      return true;
+    }
+    return false;
+  }
+
+  // The results of such an operator are the arguments that it writes.
+  void queue(HostStream& stream) {
+    const std::span<c10::IValue> values = last(traits_.argument_count);
+    c10::SmallVector<c10::IValue, 2> results;
+    for (const OperatorTraits::Argument& argument : traits_.arguments) {
+      if (argument.written) results.push_back(values[argument.position]);
+    }
+    {
+      const EngineScope scope(stream);
+      Twins twins(traits_.name, device_);
+      replace_arguments(twins, /*for_later=*/true);
+    }
+    torch::jit::Stack arguments(std::move_iterator(values.begin()),
+                                std::move_iterator(values.end()));
+    stream.launch(traits_.name, [op = op_, keys = engine_keys_, &stream,
+                                 arguments = std::move(arguments)]() mutable {
+      const EngineScope scope(stream);
+      op.redispatchBoxed(keys, &arguments);
+    });
+    torch::jit::drop(stack_, traits_.argument_count);
+    stack_.insert(stack_.end(), results.begin(), results.end());
+  }
+
+  const c10::OperatorHandle& op_;
+  const OperatorTraits& traits_;
+  c10::DispatchKeySet engine_keys_;
+  torch::jit::Stack& stack_;
+  int device_ = -1;
+  bool must_wait_ = false;
+};
+
+class Forwarder final : public c10::OperatorKernel {
+ public:
+  explicit Forwarder(c10::DispatchKey npu_key) : npu_key_(npu_key), key_(engine_key(npu_key)) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
+                  torch::jit::Stack* stack) {
+    // Not at registration: a process uses few of the operators.
+    c10::call_once(once_, [&] { traits_ = std::make_unique<OperatorTraits>(op, npu_key_); });
+    ForwardedCall(op, *traits_, key_, *stack).run();
+  }
+
+ private:
+  c10::DispatchKey npu_key_;
+  c10::DispatchKey key_;
+  c10::once_flag once_;
+  std::unique_ptr<OperatorTraits> traits_;
+};
+
+}  // namespace
+
+torch::CppFunction make_forwarder(c10::DispatchKey npu_key) {
+  return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Forwarder>(npu_key));
+}
+
+}  // namespace anynpu::backend

@@ -1,0 +1,118 @@
+#include <c10/core/DeviceGuard.h>
+
+#include <algorithm>
+#include <array>
+#include <string_view>
+
+#include "torch/device/engine_scope.h"
+#include "torch/device/streams.h"
+#include "torch/forward/forwarder.h"
+
+namespace anynpu::backend {
+namespace {
+
+using c10::DispatchKey;
+
+// Composite operators that branch on the device, and so must see the engine's tensors.
+constexpr auto kDeviceAwareComposites = std::to_array<std::string_view>({
+    "aten::convolution",
+    "aten::_convolution",
+    "aten::convolution_backward",
+    "aten::conj_physical_",
+    "aten::mode.values",
+});
+
+// Operators whose CPU kernels only read or rearrange metadata, or call other operators.
+constexpr auto kDeviceBlind = std::to_array<std::string_view>({
+    "aten::is_set_to",
+    "aten::set_.source_Tensor",
+    "aten::set_.source_Storage",
+    "aten::is_same_size",
+    "aten::is_pinned",
+    "aten::copy_",
+    "aten::copy_sparse_to_sparse_",
+    "aten::_nnz",
+    "aten::sparse_dim",
+    "aten::dense_dim",
+    "aten::_dimI",
+    "aten::_dimV",
+    "aten::is_coalesced",
+    "aten::_coalesced_",
+    "aten::_nested_tensor_size",
+    "aten::_nested_tensor_strides",
+    "aten::_nested_tensor_storage_offsets",
+});
+
+bool listed(const auto& names, std::string_view name) {
+  return std::ranges::find(names, name) != names.end();
+}
+
+bool is_view(const c10::FunctionSchema& schema) {
+  return std::ranges::any_of(schema.returns(), [](const c10::Argument& result) {
+    return result.alias_info() != nullptr && !result.alias_info()->isWrite();
+  });
+}
+
+// Runs such a kernel on the npu tensors themselves.
+class CpuKernelAsIs final : public c10::OperatorKernel {
+ public:
+  explicit CpuKernelAsIs(DispatchKey cpu_key) : keys_(cpu_key) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
+                  torch::jit::Stack* stack) {
+    // Sparse tensors make their parts on the current device.
+    c10::OptionalDeviceGuard guard;
+    for (const c10::IValue& value : torch::jit::last(*stack, op.schema().arguments().size())) {
+      if (value.isDevice() && value.toDevice().is_privateuseone()) {
+        guard.reset_device(npu(index_of(value.toDevice())));
+      } else if (value.isTensor() && value.toTensor().is_privateuseone() &&
+                 !guard.current_device()) {
+        guard.reset_device(value.toTensor().device());
+      }
+    }
+    op.redispatchBoxed(keys_, stack);
+  }
+
+ private:
+  c10::DispatchKeySet keys_;
+};
+
+void register_one(torch::Library& aten, const c10::OperatorHandle& op, DispatchKey npu_key) {
+  const DispatchKey cpu_key = c10::toRuntimePerBackendFunctionalityKey(
+      c10::toFunctionalityKey(npu_key), c10::BackendComponent::CPUBit);
+  const bool dense = npu_key == DispatchKey::PrivateUse1;
+  const bool on_cpu = op.hasKernelForDispatchKey(cpu_key);
+  const bool on_engine = op.hasKernelForDispatchKey(engine_key(npu_key));
+  if ((!dense && !on_cpu && !on_engine) || op.hasKernelForDispatchKey(npu_key)) return;
+
+  const c10::FunctionSchema& schema = op.schema();
+  const std::string name = c10::toString(op.operator_name());
+  // A sparse or nested operator with a device argument builds its result from dense calls.
+  if (on_cpu && (is_view(schema) || listed(kDeviceBlind, name) ||
+                 (!dense && schema.argumentIndexWithName("device")))) {
+    auto kernel =
+        torch::CppFunction::makeFromBoxedFunctor(std::make_unique<CpuKernelAsIs>(cpu_key));
+    aten.impl(name.c_str(), torch::dispatch(npu_key, std::move(kernel)));
+  } else if (on_engine || (dense && listed(kDeviceAwareComposites, name))) {
+    aten.impl(name.c_str(), torch::dispatch(npu_key, make_forwarder(npu_key)));
+  }
+}
+
+}  // namespace
+
+// A backend fallback would not do: composite kernels win over it, and take slow paths.
+void register_forwarders(torch::Library& aten) {
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    if (name.getNamespace() != "aten") continue;
+    const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
+    if (!op) continue;
+    for (const DispatchKey key :
+         {DispatchKey::PrivateUse1, DispatchKey::SparsePrivateUse1,
+          DispatchKey::SparseCsrPrivateUse1, DispatchKey::NestedTensorPrivateUse1}) {
+      register_one(aten, *op, key);
+    }
+  }
+}
+
+}  // namespace anynpu::backend

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/SmallVector.h>
+
+#include <string_view>
+
+namespace anynpu::backend {
+
+// Refuses what no kernel on the chip can take: a rank above 8, or a storage that is too small for
+// the tensor, as a freed one is.
+void check_readable(std::string_view op, const at::Tensor& tensor);
+
+// A tensor like `like` (shape, dtype, conjugate and negative bits) over another device's storage.
+at::Tensor view_over(c10::Storage storage, const at::Tensor& like);
+
+// The tensors of one call, on their way to the engine and back. The caller's tensors are never
+// relabelled: other threads may be using them.
+class Twins {
+ public:
+  Twins(std::string_view op, int device) : op_(op), device_(device) {}
+
+  // An engine tensor over the same bytes. The same argument gives the same alias, as kernels
+  // compare their arguments.
+  at::Tensor alias(at::Tensor tensor, bool written = false);
+
+  // The npu tensor for a kernel's result: an argument, a view of one, or a new tensor. A CPU
+  // result of a CUDA kernel stays as it is.
+  at::Tensor adopt(const at::Tensor& result);
+
+  // Gives the written arguments the geometry that the kernel gave their aliases.
+  void write_back();
+
+ private:
+  struct Pair {
+    at::Tensor npu;
+    at::Tensor alias;
+    bool written;
+  };
+
+  at::Tensor make_alias(const at::Tensor& tensor);
+  c10::Storage npu_storage_for(const at::Tensor& result);
+  void write_back_dense(const Pair& pair);
+
+  std::string_view op_;
+  int device_;
+  c10::SmallVector<Pair, 4> pairs_;
+  c10::SmallVector<c10::Storage, 2> shared_results_;  // Storages that later results may view.
+};
+
+}  // namespace anynpu::backend

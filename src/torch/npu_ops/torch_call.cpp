@@ -1,0 +1,117 @@
+#include "torch/npu_ops/torch_call.h"
+
+#include <array>
+#include <utility>
+
+#include "torch/aten/factories.h"
+#include "torch/device/storage.h"
+#include "torch/device/streams.h"
+#include "torch/forward/twins.h"
+
+namespace anynpu::backend {
+namespace {
+
+using ops::DType;
+
+constexpr auto kDTypes = std::to_array<std::pair<c10::ScalarType, DType>>({
+    {at::kBFloat16, DType::kBFloat16},
+    {at::kFloat, DType::kFloat32},
+    {at::kInt, DType::kInt32},
+    {at::kHalf, DType::kFloat16},
+    {at::kLong, DType::kInt64},
+    {at::kChar, DType::kInt8},
+    {at::kBool, DType::kBool},
+    {at::kByte, DType::kUInt8},
+    {at::kShort, DType::kInt16},
+    {at::kUInt16, DType::kUInt16},
+    {at::kUInt32, DType::kUInt32},
+    {at::kUInt64, DType::kUInt64},
+    {at::kDouble, DType::kFloat64},
+    {at::kComplexHalf, DType::kComplex32},
+    {at::kComplexFloat, DType::kComplex64},
+    {at::kComplexDouble, DType::kComplex128},
+    {at::kFloat8_e5m2, DType::kFloat8E5M2},
+    {at::kFloat8_e4m3fn, DType::kFloat8E4M3},
+});
+
+}  // namespace
+
+int npu_device_of(std::string_view op, std::string_view argument, const at::Tensor& tensor) {
+  if (!tensor.defined()) {
+    throw Error(ErrorDomain::kOps, ErrorCode::kPointer,
+                concat(op, ": ", argument, " must be a tensor, got None"));
+  }
+  if (!tensor.is_privateuseone()) {
+    throw Error(ErrorDomain::kOps, ErrorCode::kParam,
+                concat(op, ": ", argument, " must be on the npu device, got a tensor on ",
+                       tensor.device(), ". Move it with .npu()"));
+  }
+  return tensor.device().index();
+}
+
+DType to_dtype(c10::ScalarType dtype) {
+  for (const auto& [theirs, ours] : kDTypes) {
+    if (theirs == dtype) return ours;
+  }
+  return DType::kUndefined;
+}
+
+c10::ScalarType to_scalar_type(DType dtype) {
+  for (const auto& [theirs, ours] : kDTypes) {
+    if (ours == dtype) return theirs;
+  }
+  fail(ErrorCode::kType, "PyTorch has no ", dtype);
+}
+
+TorchCall::TorchCall(std::string_view name, std::string_view argument, const at::Tensor& tensor)
+    : TorchCall(name, current_stream(npu_device_of(name, argument, tensor))) {}
+
+// Kernels hold bare pointers, so the queue must hold the memory.
+TorchCall::~TorchCall() {
+  if (stream_.as_host() == nullptr || stream_.query()) return;
+  for (const Held& held : held_) retain_for_stream(twin_of(held.tensor.storage()), stream_);
+}
+
+ops::Tensor TorchCall::input(std::string_view argument, const at::Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  if (npu_device_of(name(), argument, tensor) != stream_.device()) {
+    fail(ErrorCode::kParam, "Expected all tensors to be on the same device, but ", argument,
+         " is on ", tensor.device(), " and others are on ", npu(stream_.device()));
+  }
+  const DType dtype = to_dtype(tensor.scalar_type());
+  if (dtype == DType::kUndefined || tensor.layout() != c10::kStrided) {
+    fail(ErrorCode::kType, argument, " cannot be a ", tensor.layout(), ' ', tensor.dtype(),
+         " tensor");
+  }
+  check_readable(name(), tensor);
+  const at::Tensor& dense = held_.emplace_back(Held{.tensor = tensor.contiguous()}).tensor;
+  return {.data = const_cast<void*>(dense.const_data_ptr()),
+          .dtype = dtype,
+          .shape = ops::Shape(std::span(dense.sizes().data(), dense.sizes().size()))};
+}
+
+ops::Tensor TorchCall::input(std::string_view argument, const MaybeTensor& tensor) {
+  return tensor.has_value() ? input(argument, *tensor) : ops::Tensor();
+}
+
+at::Tensor TorchCall::result(const ops::Tensor& output) const {
+  for (const Held& held : held_) {
+    if (held.output == &output) return held.tensor;
+  }
+  return {};
+}
+
+void TorchCall::output(std::string_view /*argument*/, ops::Tensor& tensor, DType dtype,
+                       const ops::Shape& shape) {
+  const c10::IntArrayRef sizes(shape.sizes().data(), shape.sizes().size());
+  held_.push_back(
+      {.tensor = empty_on(stream_.device(), sizes, to_scalar_type(dtype)), .output = &tensor});
+  tensor = {.data = held_.back().tensor.mutable_data_ptr(), .dtype = dtype, .shape = shape};
+}
+
+void* TorchCall::scratch_bytes(int64_t bytes) {
+  held_.push_back({.tensor = empty_on(stream_.device(), {bytes}, at::kByte)});
+  return held_.back().tensor.mutable_data_ptr();
+}
+
+}  // namespace anynpu::backend

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/SmallVector.h>
+
+#include <string_view>
+
+#include "ops/core/call.h"
+#include "torch/maybe_tensor.h"
+
+namespace anynpu::backend {
+
+// The index of the tensor's npu device. Throws, naming the operator and the argument, if it is
+// undefined or on another kind of device.
+int npu_device_of(std::string_view op, std::string_view argument, const at::Tensor& tensor);
+
+// DType::kUndefined for a dtype that Ascend does not have.
+ops::DType to_dtype(c10::ScalarType dtype);
+c10::ScalarType to_scalar_type(ops::DType dtype);
+
+// Runs one of our operators on PyTorch's tensors, on the current stream of their device:
+//
+//   TorchCall call("npu_swiglu", "self", self);
+//   ops::Tensor out;
+//   ops::swiglu(call, call.input("self", self), dim, out);
+//   return call.result(out);
+class TorchCall final : public ops::Call {
+ public:
+  // The call runs on the device of `tensor`. `name` must be in static storage.
+  TorchCall(std::string_view name, std::string_view argument, const at::Tensor& tensor);
+  TorchCall(const TorchCall&) = delete;
+  TorchCall& operator=(const TorchCall&) = delete;
+  ~TorchCall() override;
+
+  // Checks the device, and makes the tensor contiguous. An undefined one is absent.
+  ops::Tensor input(std::string_view argument, const at::Tensor& tensor);
+  ops::Tensor input(std::string_view argument, const MaybeTensor& tensor);
+
+  // What output() made for this very object; undefined if the operator did not declare it.
+  at::Tensor result(const ops::Tensor& output) const;
+
+  void output(std::string_view argument, ops::Tensor& tensor, ops::DType dtype,
+              const ops::Shape& shape) override;
+
+ private:
+  struct Held {
+    at::Tensor tensor;
+    const ops::Tensor* output;  // Null for inputs and scratch memory.
+  };
+
+  TorchCall(std::string_view name, Stream& stream) : Call(name, &stream), stream_(stream) {}
+
+  void* scratch_bytes(int64_t bytes) override;
+
+  Stream& stream_;
+  c10::SmallVector<Held, 8> held_;
+};
+
+}  // namespace anynpu::backend

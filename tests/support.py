@@ -1,0 +1,41 @@
+"""What tests in several folders need."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import torch_npu
+
+ROOT = Path(__file__).parents[1]
+ENGINE = torch_npu._C._engine_name()
+
+host_only = pytest.mark.skipif(ENGINE != "host", reason="concerns the host engine")
+cuda_only = pytest.mark.skipif(ENGINE != "cuda", reason="concerns the cuda engine")
+
+
+def run_process(*arguments, check=True, **variables):
+    """Runs Python with these arguments and environment variables; None unsets one."""
+    environment = {k: str(v) for k, v in {**os.environ, **variables}.items() if v is not None}
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=500,
+        check=False,
+    )
+    assert not check or done.returncode == 0, (
+        f"status {done.returncode}\n{done.stdout}{done.stderr}"
+    )
+    return done
+
+
+def run_python(code, check=True, **variables):
+    """Runs code in a new process, for settings that are read once. It has torch and torch_npu."""
+    return run_process(
+        "-c", "import torch, torch_npu\n" + textwrap.dedent(code), check=check, **variables
+    )
