@@ -1,7 +1,7 @@
 # CANN's libraries. They hold only the C functions: the state that they share is in libanynpu.
 
 # The releases whose interface we follow, for programs that look for one.
-set(cann_version 9.0.0)
+set(cann_version 9.1.0)
 set(driver_version 25.5.0)
 
 set(headers ${PROJECT_SOURCE_DIR}/include)
