@@ -24,6 +24,15 @@ Guarded<StreamMap>& registry() {
 
 std::array<std::atomic<Stream*>, kMaxDevices> g_default_streams{};
 
+// Keeps the memory of the latest dead streams, or a stale handle would name the next new stream.
+void retire(Stream* stream) {
+  static std::array<std::atomic<void*>, 1024> retired{};
+  static std::atomic<size_t> count{0};
+  void* memory = dynamic_cast<void*>(stream);
+  stream->~Stream();
+  ::operator delete(retired[count++ % retired.size()].exchange(memory));
+}
+
 std::vector<std::shared_ptr<Stream>> streams_of(int device) {
   check_device(device);
   default_stream(device);  // Another device's may be the same CUDA stream, with work of ours.
@@ -63,7 +72,7 @@ Stream& default_stream(int device) {
 std::shared_ptr<Stream> create_stream(int device, StreamKind kind) {
   Engine& active = engine();
   check_device(device);
-  std::shared_ptr<Stream> stream = active.make_stream(device, kind);
+  std::shared_ptr<Stream> stream(active.make_stream(device, kind).release(), retire);
   const std::scoped_lock lock(registry().mutex);
   registry().value.emplace(stream.get(), stream);
   return stream;
