@@ -5,6 +5,7 @@ TORCH ?= torch==2.11.0
 # Passed to CMake, as in `make build CMAKE_ARGS=-DANYNPU_CUDA=OFF`.
 CMAKE_ARGS ?=
 PYTEST_ARGS ?=
+FUZZ_SECONDS ?= 600
 
 # OFFLINE=1 uses $(PYTHON) and its packages as they are, and downloads nothing.
 ifdef OFFLINE
@@ -20,7 +21,7 @@ ifneq ($(shell command -v ccache),)
   export CMAKE_CUDA_COMPILER_LAUNCHER := ccache
 endif
 
-.PHONY: demo test test-python test-cpp tsan asan bench build lint format docs clean
+.PHONY: demo test test-python test-cpp tsan asan fuzz bench build lint format docs clean
 
 demo: build
 	$(python) examples/train_moe.py
@@ -46,6 +47,14 @@ test-cpp tsan asan: $(environment)
 	    -DANYNPU_SANITIZE=$(sanitizers) --log-level=WARNING
 	cmake --build build/$@ --target cpp_tests
 	ctest --test-dir build/$@ --output-on-failure
+
+# Needs clang and its libFuzzer. The corpus and any finding stay in build/fuzz.
+fuzz: $(environment)
+	CC=clang CXX=clang++ cmake -S . -B build/fuzz -G Ninja -DCMAKE_CXX_FLAGS_RELEASE=-O1 \
+	    -DANYNPU_SANITIZE=address,undefined,fuzzer-no-link --log-level=WARNING
+	cmake --build build/fuzz --target fuzz_c_api
+	cd build/fuzz && mkdir -p corpus && ANYNPU_RULES=off tests/fuzz/fuzz_c_api corpus \
+	    -max_total_time=$(FUZZ_SECONDS) -timeout=20 -max_len=256 -len_control=0 -print_funcs=0
 
 lint: build .venv/requirements-lint.txt
 	$(python) tools/lint.py

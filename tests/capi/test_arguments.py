@@ -94,6 +94,7 @@ def test_sizes_past_the_limits_are_refused_without_memory(acl, acl_device, token
     acl.refuses(plan.status, TILING, "got")
 
 
+@pytest.mark.large
 def test_more_than_2_to_the_31_elements(acl, acl_device):
     tokens, topk, width = 129, 512, 2**15
     shape = [tokens * topk, width]
