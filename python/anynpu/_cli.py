@@ -32,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser(
         "env",
         help="print shell commands that point builds and programs at the C API",
-        description='Use it as: eval "$(anynpu env)". It sets ASCEND_HOME_PATH and LD_LIBRARY_PATH.',
+        description='eval "$(anynpu env)" sets ASCEND_HOME_PATH and LD_LIBRARY_PATH.',
     ).set_defaults(run=_env)
     return parser
 

@@ -1,4 +1,4 @@
-// Initialisation, devices and contexts in a plain C program, with two devices.
+// Initialisation, devices and contexts in a plain C program, with two devices of 8 GiB.
 
 #include <acl/acl.h>
 #include <aclnnop/aclnn_cast.h>
@@ -77,6 +77,17 @@ static void test_contexts(void) {
   EXPECT(aclrtSynchronizeStream(g_stream), ACL_ERROR_RT_STREAM_CONTEXT);
 }
 
+static void test_the_chip_limits_memory(void) {
+  const size_t size = (size_t)5 << 30;
+  void* first = NULL;
+  void* second = NULL;
+  if (aclrtMalloc(&first, size, ACL_MEM_MALLOC_HUGE_FIRST) != ACL_SUCCESS)
+    return;  // A small machine.
+  EXPECT(aclrtMalloc(&second, size, ACL_MEM_MALLOC_HUGE_FIRST), ACL_ERROR_RT_MEMORY_ALLOCATION);
+  EXPECT(aclrtFree(first), ACL_SUCCESS);
+  EXPECT(aclrtMalloc(&second, size, ACL_MEM_MALLOC_HUGE_FIRST), ACL_SUCCESS);
+}
+
 // Leaves a stream, memory, tensors and pending work behind.
 static void test_exit_with_live_objects(void) {
   const int64_t count = 1 << 22;
@@ -98,6 +109,7 @@ int main(void) {
   test_initialisation();
   test_resets_are_counted();
   test_contexts();
+  test_the_chip_limits_memory();
   test_exit_with_live_objects();
   puts("done");
   return 0;

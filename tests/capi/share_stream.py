@@ -3,8 +3,9 @@
 import ctypes
 
 import torch
-import torch_npu  # noqa: F401
 from acl_library import int64s, library
+
+import torch_npu  # noqa: F401
 
 acl = library()
 

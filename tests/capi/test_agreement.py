@@ -1,6 +1,5 @@
 """Results do not depend on the tensors' layout or on the engine."""
 
-import io
 import os
 import pickle
 import subprocess
@@ -13,11 +12,13 @@ from acl_cases import SIZES
 from acl_device import LAYOUTS
 from acl_library import library
 
-OPERATORS = library().operators
+from support import ENGINE
+
 TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 2e-2}
 
 
-@pytest.mark.parametrize("op", OPERATORS)
+@pytest.mark.filterwarnings("ignore:.*moe-weight-dtype")
+@pytest.mark.parametrize("op", library().operators)
 def test_layouts_agree(op):
     for seed in range(len(SIZES)):
         plain = acl_sweep.run_case(op, seed, "contiguous")
@@ -25,33 +26,35 @@ def test_layouts_agree(op):
         assert_agree(plain, other, f"seed {seed}")
 
 
-@pytest.fixture(scope="module")
-def sweeps():
-    """For each engine, the outputs by operator and seed. A process has only one engine."""
-
-    def sweep(engine):
-        done = subprocess.run(
-            [sys.executable, acl_sweep.__file__, "--pickle", "--rounds=3"],
-            env=os.environ | {"ANYNPU_ENGINE": engine},
-            capture_output=True,
-            check=False,
-        )
-        if done.returncode == acl_sweep.NO_ENGINE and os.environ.get("ANYNPU_ENGINE") != engine:
-            pytest.skip(done.stderr.decode())
-        assert done.returncode == 0, done.stderr.decode()
-        results, stream = {}, io.BytesIO(done.stdout)
-        while stream.tell() < len(done.stdout):
-            op, seed, outputs = pickle.load(stream)
-            results.setdefault(op, {})[seed] = outputs
-        return results
-
-    return {engine: sweep(engine) for engine in ("cuda", "host")}
+def sweep(rounds, **variables):
+    """Yield the results of a process of its own, since a process has only one engine."""
+    command = [sys.executable, acl_sweep.__file__, "--pickle", f"--rounds={rounds}"]
+    with subprocess.Popen(command, env=os.environ | variables, stdout=subprocess.PIPE) as process:
+        while process.stdout.peek(1):
+            yield pickle.load(process.stdout)
+    if process.returncode == acl_sweep.NO_ENGINE and ENGINE == "host":
+        pytest.skip("no usable GPU")
+    assert process.returncode == 0
 
 
-@pytest.mark.parametrize("op", OPERATORS)
-def test_engines_agree(sweeps, op):
-    for seed, outputs in sweeps["host"][op].items():
-        assert_agree(outputs, sweeps["cuda"][op][seed], f"seed {seed}")
+@pytest.mark.parametrize(
+    ("rounds", "variables"),
+    [
+        pytest.param(3, {"ANYNPU_ENGINE": "cuda"}, id="cuda"),
+        pytest.param(
+            1, {"ANYNPU_ENGINE": "host", "ATEN_CPU_CAPABILITY": "default"}, id="baseline-simd"
+        ),
+    ],
+)
+def test_the_host_engine_agrees_with(rounds, variables):
+    failures = []
+    pairs = zip(sweep(rounds, **variables), sweep(rounds, ANYNPU_ENGINE="host"), strict=True)
+    for (op, seed, others), (_, _, outputs) in pairs:
+        try:
+            assert_agree(outputs, others, f"{op}, seed {seed}")
+        except AssertionError as failure:
+            failures.append(str(failure))
+    assert not failures, "\n".join(failures)
 
 
 def assert_agree(outputs, others, case):
@@ -66,7 +69,8 @@ def assert_agree(outputs, others, case):
     for number, ((array, exact), (other, _)) in enumerate(zip(outputs, others, strict=True)):
         label = f"{case}, output {number}"
         if exact:
-            np.testing.assert_array_equal(array.bits.view("u1"), other.bits.view("u1"), label)
+            same = array.bits.tobytes() == other.bits.tobytes()
+            assert same, f"{label}: {np.sum(array.bits != other.bits)} elements differ"
         elif not chosen[number]:
             values, expected = array.values()[rows], other.values()[rows]
             rtol = TOLERANCES[array.dtype]

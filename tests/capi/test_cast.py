@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from acl_device import DTYPES, LAYOUTS, Array, Device, Output, acl_type
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 pytestmark = pytest.mark.filterwarnings("ignore:Casting complex values", "ignore:ComplexHalf")
@@ -67,7 +67,6 @@ def test_any_nonzero_byte_is_true(acl_device):
     assert cast(acl_device, Array.of("bool", [0, 1, 2, 255]), "int32").bits.tolist() == [0, 1, 1, 1]
 
 
-@settings(max_examples=60, deadline=None, derandomize=True)
 @given(
     axes=st.lists(st.tuples(st.integers(0, 4), st.integers(-9, 9)), max_size=8),
     dtype=st.sampled_from(["int8", "int16", "int32", "int64", "complex128"]),

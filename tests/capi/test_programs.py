@@ -10,9 +10,10 @@ import pytest
 from acl_library import cann_home
 
 from anynpu import _cann
+from support import ROOT, run_process
 
 HERE = Path(__file__).parent
-EXAMPLE = HERE.parents[1] / "examples" / "permute_with_ep_grad"
+EXAMPLE = ROOT / "examples" / "permute_with_ep_grad"
 EXAMPLE_OUTPUT = "tokens_grad: 10 20 1001 2002 100 200\nprobs_grad: 0.2 0 0.4 0.1 0 0.3\n"
 STRICT = ["-Wall", "-Wextra", "-pedantic", "-Werror"]
 ENV_COMMAND = 'eval "$("$PYTHON" -m anynpu env)"'
@@ -72,7 +73,7 @@ def test_a_c_program_needs_neither_python_nor_pytorch(tmp_path):
     link = f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lopapi", "-lnnopbase", "-lascendcl"
     source = f"-I{cann_home()}/include", HERE / "lifecycle.c"
     run("cc", "-std=c99", *STRICT, *source, "-pthread", *link, "-o", program)
-    assert run(program, ANYNPU_DEVICES="2") == "done\n"
+    assert run(program, ANYNPU_DEVICES="2", ANYNPU_CHIP="Ascend310B1") == "done\n"
     needed = [line.split()[0] for line in run("ldd", program).splitlines()]
     assert "libanynpu.so" in needed
     assert not [name for name in needed if any(w in name for w in ("python", "torch", "c10"))]
@@ -115,4 +116,4 @@ def test_env_explains_what_it_cannot_do(tmp_path):
 
 
 def test_pytorch_shares_its_streams():
-    assert run(sys.executable, HERE / "share_stream.py", ANYNPU_DEVICES="2") == "done\n"
+    assert run_process(HERE / "share_stream.py", ANYNPU_DEVICES=2).stdout == "done\n"

@@ -127,10 +127,11 @@ def test_events_time_work(acl, acl_device, create):
 
 
 def test_a_wait_can_time_out(acl, acl_device):
-    address = acl_device.allocate(BIG)
+    size = 8 * BIG
+    address = acl_device.allocate(size)
 
     def hurried_wait():
-        count_to(acl_device, address, 8)
+        acl.ok(acl.aclrtMemsetAsync(address, size, 0, size, acl_device.stream))
         return acl.aclrtSynchronizeStreamWithTimeout(acl_device.stream, 0)
 
     # The stream may win a race, but not every one.

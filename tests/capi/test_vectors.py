@@ -26,6 +26,7 @@ def arguments_of(case, float_type):
     return inputs | case["attrs"] | outputs, expected
 
 
+@pytest.mark.filterwarnings("ignore:.*moe-empty-tensor")
 @pytest.mark.parametrize(
     ("case", "float_type"),
     [

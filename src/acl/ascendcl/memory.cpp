@@ -11,8 +11,6 @@ using namespace anynpu::acl;
 
 namespace {
 
-constexpr size_t kMaxBytes = size_t{1} << 56;
-
 void check_range(std::string_view argument, const void* address, size_t count) {
   if (count > kMaxBytes) fail(ErrorCode::kValue, "count is beyond any memory: ", count);
   check_bounds(argument, not_null(argument, address), 0, static_cast<int64_t>(count));

@@ -1,5 +1,7 @@
 #include "acl/core/allocations.h"
 
+#include <array>
+#include <atomic>
 #include <map>
 #include <optional>
 
@@ -24,6 +26,18 @@ Guarded<std::map<uintptr_t, Block>>& blocks() {
   return *instance;
 }
 
+std::array<std::atomic<size_t>, kMaxDevices> g_device_bytes{};
+
+// Null if the chip, or the machine behind it, has no room.
+void* take_device_memory(const Block& block) {
+  const uint64_t capacity = settings().chip.memory_bytes;
+  std::atomic<size_t>& used = g_device_bytes.at(block.device);
+  void* memory = nullptr;
+  if ((used += block.bytes) <= capacity) memory = engine().allocate(block.device, block.bytes);
+  if (memory == nullptr) used -= block.bytes;
+  return memory;
+}
+
 std::optional<Block> block_around(const void* address) {
   const auto number = reinterpret_cast<uintptr_t>(address);
   const std::scoped_lock lock(blocks().mutex);
@@ -44,11 +58,11 @@ void* allocate(Place place, size_t bytes) {
   const int device = thread_device();
   Block block{.bytes = bytes, .place = place, .device = device};
   void* memory = nullptr;
-  if (place == Place::kHost) {
+  if (bytes <= kMaxBytes && place == Place::kHost) {
     memory = engine().allocate_pinned(bytes);
-  } else if (bytes <= settings().chip.memory_bytes) {
+  } else if (bytes <= kMaxBytes) {
     block.bytes = (bytes + 31) / 32 * 32 + 32;  // As Ascend pads, which programs come to rely on.
-    memory = engine().allocate(device, block.bytes);
+    memory = take_device_memory(block);
   }
   if (memory == nullptr) {
     fail(ErrorCode::kMemory, "out of ", place == Place::kHost ? "host" : "device",
@@ -72,6 +86,7 @@ void deallocate(Place place, void* block) {
     engine().free_pinned(block, found->bytes);
   } else {
     engine().free(found->device, block, found->bytes);
+    g_device_bytes.at(found->device) -= found->bytes;
   }
 }
 

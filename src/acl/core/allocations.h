@@ -9,6 +9,9 @@
 // The blocks that aclrtMalloc and aclrtMallocHost have given out. Thread-safe.
 namespace anynpu::acl {
 
+// Beyond any memory, and small enough that sums of sizes cannot overflow.
+inline constexpr size_t kMaxBytes = size_t{1} << 48;
+
 enum class Place : uint8_t { kDevice, kHost };
 
 ANYNPU_API void* allocate(Place place, size_t bytes);

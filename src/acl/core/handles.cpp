@@ -32,7 +32,7 @@ Guarded<Table>& table() {
 void* add_object(std::string_view kind, std::shared_ptr<void> object) {
   const std::scoped_lock lock(table().mutex);
   table().value.last += alignof(std::max_align_t);
-  void* handle = reinterpret_cast<void*>(table().value.last);  // NOLINT(performance-no-int-to-ptr)
+  void* handle = reinterpret_cast<void*>(table().value.last);
   table().value.entries.emplace(handle, Entry{kind, std::move(object)});
   return handle;
 }
