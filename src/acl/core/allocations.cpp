@@ -32,8 +32,8 @@ std::array<std::atomic<size_t>, kMaxDevices> g_device_bytes{};
 void* take_device_memory(const Block& block) {
   const uint64_t capacity = settings().chip.memory_bytes;
   std::atomic<size_t>& used = g_device_bytes.at(block.device);
-  void* memory = nullptr;
-  if ((used += block.bytes) <= capacity) memory = engine().allocate(block.device, block.bytes);
+  const bool fits = used.fetch_add(block.bytes) + block.bytes <= capacity;
+  void* memory = fits ? engine().allocate(block.device, block.bytes) : nullptr;
   if (memory == nullptr) used -= block.bytes;
   return memory;
 }

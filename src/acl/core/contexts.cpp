@@ -103,7 +103,8 @@ void close_device(int device) {
   {
     const std::scoped_lock lock(state().mutex);
     Device& entry = state().devices.at(device);
-    if (entry.opened > 0 && --entry.opened == 0) std::swap(context, entry.default_context);
+    if (entry.opened == 1) std::swap(context, entry.default_context);
+    if (entry.opened > 0) --entry.opened;
   }
   if (context != nullptr) end_context(context);
 }
