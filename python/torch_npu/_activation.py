@@ -1,5 +1,6 @@
 """Makes `npu` PyTorch's accelerator."""
 
+import importlib
 import sys
 
 import torch
@@ -21,6 +22,7 @@ def activate() -> None:
 
     _patches.apply()
     _error_code._report_uncoded_exceptions()
+    importlib.import_module("torch_npu._fake")
 
 
 def operators() -> dict[str, torch._ops.OpOverloadPacket]:
