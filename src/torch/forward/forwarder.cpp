@@ -190,9 +190,11 @@ class ForwardedCall {
     torch::jit::Stack arguments(std::move_iterator(values.begin()),
                                 std::move_iterator(values.end()));
     stream.launch(traits_.name, [op = op_, keys = engine_keys_, &stream,
-                                 arguments = std::move(arguments)]() mutable {
+                                 arguments = std::move(arguments)] {
       const EngineScope scope(stream);
-      op.redispatchBoxed(keys, &arguments);
+      // A copy: boxed kernels with several out= results use them after dropping their arguments.
+      torch::jit::Stack stack = arguments;
+      op.redispatchBoxed(keys, &stack);
     });
     torch::jit::drop(stack_, traits_.argument_count);
     stack_.insert(stack_.end(), results.begin(), results.end());
