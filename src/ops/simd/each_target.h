@@ -9,6 +9,8 @@
 //
 // The source is written with vector.inc and includes nothing. Its headers go before this one, or
 // their inline functions could reach the rest of the program with instructions that the CPU lacks.
+// A lambda that takes vectors needs a capture default, or GCC 12 builds part of it for the
+// baseline.
 
 #include <algorithm>
 #include <array>

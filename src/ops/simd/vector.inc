@@ -1,5 +1,5 @@
 // Vectors of kLanes floats, for the target that each_target.h is compiling. They take the ordinary
-// operators. Loads and stores convert exactly as half.h does, and need no alignment.
+// operators. Loads and stores convert as half.h does, and need no alignment.
 
 inline constexpr int64_t kLanes = ANYNPU_SIMD_LANES;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
@@ -86,35 +86,64 @@ inline void store_uncached(void* aligned, Words words) {
 
 #endif
 
-inline Floats load(const float* from) {
-  Floats values;
-  std::memcpy(&values, from, sizeof(values));
-  return values;
+inline Words load_words(const void* from) {
+  Words words;
+  std::memcpy(&words, from, sizeof(words));
+  return words;
 }
+
+inline Floats load(const float* from) { return Floats(load_words(from)); }
 inline void store(float* to, Floats values) { std::memcpy(to, &values, sizeof(values)); }
+
+// The high half of each word is the nearest bfloat16.
+inline Words round_high_halves(Floats values) {
+  const auto words = Words(values);
+  // NOLINTNEXTLINE(misc-redundant-expression): true for NaN, which so becomes all ones.
+  return (words + 0x7FFF + ((words >> 16) & 1)) | Words(values != values);
+}
 
 inline Floats load(const BFloat16* from) { return Floats(load_widened(from) << 16); }
 inline void store(BFloat16* to, Floats values) {
-  const auto words = Words(values);
-  const Words rounded = (words + 0x7FFF + ((words >> 16) & 1)) >> 16;
-  // NOLINTNEXTLINE(misc-redundant-expression): false for NaN.
-  store_narrowed(to, values == values ? rounded : Words{} + 0x7FC0);
+  store_narrowed(to, round_high_halves(values) >> 16);
 }
 
-// For the end of a row: only the first `count` lanes, which may be none or all. The rest load as 0.
+// 2 * kLanes consecutive values, in the lanes that suit their type: bfloat16 then needs no
+// shuffles. That is right for sums and element-wise work, as long as all operands have one type.
+using Pair = std::array<Floats, 2>;
+
 template <class T>
-inline Floats load(const T* from, int64_t count) {
-  if (count >= kLanes) return load(from);
-  T padded[kLanes] = {};
-  for (int64_t lane = 0; lane < count; ++lane) padded[lane] = from[lane];
-  return load(padded);
+inline Pair load_pair(const T* from) {
+  return {load(from), load(from + kLanes)};
 }
 template <class T>
-inline void store(T* to, Floats values, int64_t count) {
-  if (count >= kLanes) return store(to, values);
-  T padded[kLanes];
-  store(padded, values);
-  for (int64_t lane = 0; lane < count; ++lane) to[lane] = padded[lane];
+inline void store_pair(T* to, const Pair& pair) {
+  store(to, pair[0]);
+  store(to + kLanes, pair[1]);
+}
+
+inline Pair load_pair(const BFloat16* from) {
+  const Words words = load_words(from);
+  return {Floats(words << 16), Floats(words & 0xFFFF0000)};
+}
+inline void store_pair(BFloat16* to, const Pair& pair) {
+  const Words words = round_high_halves(pair[0]) >> 16 | (round_high_halves(pair[1]) & 0xFFFF0000);
+  std::memcpy(static_cast<void*>(to), &words, sizeof(words));
+}
+
+// For the end of a row: only the first `count` values, which may be all. The rest load as 0.
+template <class T>
+inline Pair load_pair(const T* from, int64_t count) {
+  if (count >= 2 * kLanes) return load_pair(from);
+  T padded[2 * kLanes] = {};
+  std::copy_n(from, count, padded);
+  return load_pair(padded);
+}
+template <class T>
+inline void store_pair(T* to, const Pair& pair, int64_t count) {
+  if (count >= 2 * kLanes) return store_pair(to, pair);
+  T padded[2 * kLanes];
+  store_pair(padded, pair);
+  std::copy_n(padded, count, to);
 }
 
 inline float sum_lanes(Floats values) {
@@ -123,18 +152,27 @@ inline float sum_lanes(Floats values) {
   return sum;
 }
 
-// A memcpy that spares the cache, and the read that a store would cause. Before another thread may
-// read the result, call finish_uncached().
+// Stores that spare the cache, and the read that an ordinary one would cause. Before another thread
+// may read what they wrote, call finish_uncached().
+
+inline constexpr int64_t kCacheLine = 64;
+
+template <class T>
+inline void store_pair_uncached(T* aligned, const Pair& pair) {
+  T values[2 * kLanes];
+  store_pair(values, pair);
+  for (size_t i = 0; i < 2 * kLanes; i += sizeof(Words) / sizeof(T))
+    store_uncached(aligned + i, load_words(values + i));
+}
+
 inline void copy_uncached(void* to, const void* from, int64_t bytes) {
-  constexpr int64_t kLine = 64;
   auto* out = static_cast<char*>(to);
   const auto* in = static_cast<const char*>(from);
-  int64_t done = std::min(bytes, static_cast<int64_t>(-reinterpret_cast<uintptr_t>(out) % kLine));
+  int64_t done =
+      std::min(bytes, static_cast<int64_t>(-reinterpret_cast<uintptr_t>(out) % kCacheLine));
   if (done > 0) std::memcpy(out, in, done);
-  for (const int64_t end = bytes - (bytes - done) % kLine; done < end; done += sizeof(Words)) {
-    Words words;
-    std::memcpy(&words, in + done, sizeof(words));
-    store_uncached(out + done, words);
+  for (const int64_t end = bytes - (bytes - done) % kCacheLine; done < end; done += sizeof(Words)) {
+    store_uncached(out + done, load_words(in + done));
   }
   if (done < bytes) std::memcpy(out + done, in + done, bytes - done);
 }

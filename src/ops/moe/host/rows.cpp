@@ -1,7 +1,10 @@
 #include "ops/moe/kernels/rows.h"
 
+#include <algorithm>
 #include <cstring>
+#include <optional>
 #include <span>
+#include <type_traits>
 #include <vector>
 
 #include "ops/moe/host/grain.h"
@@ -37,19 +40,22 @@ std::vector<int32_t> assign_rows(const Slots& slots, void* out, int64_t out_rows
   return owners;
 }
 
-}  // namespace
-
-void run_on_host(const Spread& spread) {
-  if (spread.row_bytes == 0) return;
-  const auto owners = assign_rows(spread.slots, spread.out, spread.out_rows, spread.row_bytes);
+void spread_rows(const Spread& spread, std::span<const int32_t> owners) {
   split_tokens(spread.slots, spread.row_bytes, [&](int64_t begin, int64_t end) {
     ANYNPU_SIMD_SELECT(spread_tokens)(spread, owners, begin, end);
   });
 }
 
+}  // namespace
+
+void run_on_host(const Spread& spread) {
+  if (spread.row_bytes == 0) return;
+  spread_rows(spread, assign_rows(spread.slots, spread.out, spread.out_rows, spread.row_bytes));
+}
+
 void run_on_host(const Permute& permute) {
   run_on_host(permute.sort);
-  run_on_host(permute.spread);
+  if (permute.spread.row_bytes > 0) spread_rows(permute.spread, {});
   if (!permute.probs) return;
   for (int64_t slot = 0; slot < permute.sort.count; ++slot) {
     const int32_t row = permute.spread.slots.row_at(permute.sort.dst[slot]);

@@ -1,28 +1,59 @@
 // The inner loops of rows.cpp, each for the tokens from `begin` up to `end`.
 
 // Columns are taken a block at a time, which stays in registers.
-inline constexpr int kVectors = 4;
-inline constexpr int64_t kBlock = kVectors * kLanes;
+inline constexpr int64_t kPairSize = 2 * kLanes;
+inline constexpr int64_t kBlock = 2 * kPairSize;
+using Block = std::array<Pair, 2>;
 
-// Whether an output is too large to be found in the cache by its reader, and has rows long enough
-// that few of its cache lines are shared between them.
-inline bool bypass_cache(int64_t rows, int64_t row_bytes) {
-  return row_bytes >= 512 && rows * row_bytes >= (int64_t{16} << 20);
+// Calls `step(column, count)` for each block of a row. All but the last have a constant count, and
+// so compile to straight code.
+template <class Step>
+[[gnu::flatten]] inline void for_each_block(int64_t width, const Step& step) {
+  int64_t column = 0;
+  for (; column + kBlock <= width; column += kBlock)
+    step(column, std::integral_constant<int64_t, kBlock>());
+  if (column < width) step(column, width - column);
+}
+
+template <class T>
+inline Block load_block(const T* from, int64_t count) {
+  return {load_pair(from, count),
+          count > kPairSize ? load_pair(from + kPairSize, count - kPairSize) : Pair{}};
+}
+
+// `uncached` needs a row that starts a cache line.
+template <class T>
+inline void store_block(T* to, const Block& block, int64_t count, bool uncached) {
+  if (uncached && count == kBlock) {
+    store_pair_uncached(to, block[0]);
+    store_pair_uncached(to + kPairSize, block[1]);
+    return;
+  }
+  store_pair(to, block[0], count);
+  if (count > kPairSize) store_pair(to + kPairSize, block[1], count - kPairSize);
+}
+
+// The block of `operation` applied to the vectors of the others.
+template <class Operation, class... Blocks>
+inline Block map(const Operation& operation, const Blocks&... blocks) {
+  return {Pair{operation(blocks[0][0]...), operation(blocks[0][1]...)},
+          Pair{operation(blocks[1][0]...), operation(blocks[1][1]...)}};
 }
 
 // Rows lie scattered, and each ends before the hardware has learnt to prefetch it.
 template <class T>
 inline void prefetch_block(const T* block) {
-  for (size_t i = 0; i < kBlock; i += 64 / sizeof(T)) __builtin_prefetch(block + i, 0, 2);
+  for (size_t i = 0; i < kBlock; i += kCacheLine / sizeof(T)) __builtin_prefetch(block + i, 0, 2);
 }
 
-// Calls `step(column, count)` for each block of a row. Only the last has fewer than kBlock columns,
-// so that the others compile to straight code.
-template <class Step>
-[[gnu::flatten]] inline void for_each_block(int64_t width, const Step& step) {
-  int64_t column = 0;
-  for (; column + kBlock <= width; column += kBlock) step(column, kBlock);
-  if (column < width) step(column, width - column);
+// Whether an output is too large to be found in the cache by its reader, and has rows long enough
+// that few of its cache lines are shared between them.
+inline bool bypass_cache(int64_t rows, int64_t row_bytes) {
+  return row_bytes >= 512 && rows * row_bytes >= (int64_t{8} << 20);
+}
+
+inline bool starts_cache_line(const void* row) {
+  return reinterpret_cast<uintptr_t>(row) % kCacheLine == 0;
 }
 
 // A live slot.
@@ -32,9 +63,10 @@ struct Term {
   const T* bias;
   float weight;
 
-  Floats load_at(int64_t column, int64_t count) const {
-    const Floats values = load(row + column, count);
-    return bias == nullptr ? values : values + load(bias + column, count);
+  Block load_at(int64_t column, int64_t count) const {
+    const Block values = load_block(row + column, count);
+    if (bias == nullptr) return values;
+    return map([&](Floats a, Floats b) { return a + b; }, values, load_block(bias + column, count));
   }
 };
 
@@ -46,6 +78,7 @@ inline Term<T> make_term(const Kernel& kernel, int64_t slot, int64_t row) {
           kernel.weights ? kernel.weights[slot] : 1};
 }
 
+// `owners` may be empty if no two slots name one row.
 inline void spread_tokens(const moe::Spread& spread, std::span<const int32_t> owners, int64_t begin,
                           int64_t end) {
   const moe::Slots& slots = spread.slots;
@@ -55,7 +88,7 @@ inline void spread_tokens(const moe::Spread& spread, std::span<const int32_t> ow
     const char* from = static_cast<const char*>(spread.tokens) + token * bytes;
     for (int64_t slot = slots.first(token); slot < slots.first(token + 1); ++slot) {
       const int64_t row = slots.row(token, slot);
-      if (row < 0 || owners[row] != slot) continue;
+      if (row < 0 || (!owners.empty() && owners[row] != slot)) continue;
       char* to = static_cast<char*>(spread.out) + row * bytes;
       if (uncached) {
         copy_uncached(to, from, bytes);
@@ -84,29 +117,61 @@ void collect_terms(const moe::Combine& combine, int64_t token, std::vector<Term<
 }
 
 template <class T>
+void sum_terms(std::span<const Term<T>> terms, std::span<const Term<T>> next, int64_t width, T* out,
+               bool uncached) {
+  const int64_t distance = std::min<int64_t>(512 / sizeof(T), width);
+  for_each_block(width, [=](int64_t column, auto count) {
+    const int64_t ahead = column + distance;
+    for (const Term<T>& term : ahead < width ? terms : next)
+      prefetch_block(term.row + (ahead < width ? ahead : ahead - width));
+    Block sums{};
+    for (const Term<T>& term : terms) {
+      sums = map([&](Floats sum, Floats values) { return sum + term.weight * values; }, sums,
+                 term.load_at(column, count));
+    }
+    store_block(out + column, sums, count, uncached);
+  });
+}
+
+template <class T>
 void combine_tokens(const moe::Combine& combine, int64_t begin, int64_t end) {
-  const int64_t width = combine.width;
+  const bool uncached = bypass_cache(combine.slots.tokens, combine.width * size_of(combine.dtype));
   std::vector<Term<T>> terms;
   std::vector<Term<T>> next;
-  collect_terms(combine, begin, next);
+  if (begin < end) collect_terms(combine, begin, next);
   for (int64_t token = begin; token < end; ++token) {
     terms.swap(next);
     next.clear();
     if (token + 1 < end) collect_terms(combine, token + 1, next);
-
-    T* out = static_cast<T*>(combine.out) + token * width;
-    for_each_block(width, [&](int64_t column, int64_t count) {
-      for (const Term<T>& term : next) prefetch_block(term.row + column);
-      Floats sums[kVectors] = {};
-      for (const Term<T>& term : terms) {
-        for (int64_t i = 0; i < count; i += kLanes) {
-          sums[i / kLanes] += term.weight * term.load_at(column + i, count - i);
-        }
-      }
-      for (int64_t i = 0; i < count; i += kLanes)
-        store(out + column + i, sums[i / kLanes], count - i);
-    });
+    T* out = static_cast<T*>(combine.out) + token * combine.width;
+    sum_terms<T>(terms, next, combine.width, out, uncached && starts_cache_line(out));
   }
+  finish_uncached();
+}
+
+// The work of one live slot in a SpreadDot.
+template <class T>
+struct Product {
+  int64_t slot;
+  const T* token;
+  Term<T> term;
+  T* out;  // Null if another slot owns the row.
+};
+
+template <class T>
+float weigh_and_dot(const Product<T> own, const Product<T> next, int64_t width, bool uncached) {
+  Block dots{};
+  for_each_block(width, [=, &dots](int64_t column, auto count) {
+    prefetch_block(next.term.row + column);
+    if (next.token != own.token) prefetch_block(next.token + column);
+    const Block values = load_block(own.token + column, count);
+    dots = map([&](Floats dot, Floats a, Floats b) { return dot + a * b; }, dots, values,
+               own.term.load_at(column, count));
+    if (own.out == nullptr) return;
+    store_block(own.out + column, map([&](Floats a) { return own.term.weight * a; }, values), count,
+                uncached);
+  });
+  return sum_lanes((dots[0][0] + dots[0][1]) + (dots[1][0] + dots[1][1]));
 }
 
 template <class T>
@@ -114,32 +179,29 @@ void spread_dot_tokens(const moe::SpreadDot& spread, std::span<const int32_t> ow
                        int64_t end) {
   const moe::Slots& slots = spread.slots;
   const int64_t width = spread.width;
-  const int64_t bytes = width * static_cast<int64_t>(sizeof(T));
-  const bool uncached = bypass_cache(slots.rows, bytes);
-  std::vector<T> staged(width);
+  const bool uncached = bypass_cache(slots.rows, width * size_of(spread.dtype));
+
+  // A product runs once the next is known, whose rows it prefetches.
+  std::optional<Product<T>> pending;
+  const auto run_pending = [&](const Product<T>& next) {
+    spread.dots.set(pending->slot, weigh_and_dot(*pending, next, width,
+                                                 uncached && starts_cache_line(pending->out)));
+  };
   for (int64_t token = begin; token < end; ++token) {
-    const T* from = static_cast<const T*>(spread.tokens) + token * width;
     for (int64_t slot = slots.first(token); slot < slots.first(token + 1); ++slot) {
       const int64_t row = slots.row(token, slot);
       if (row < 0 || width == 0) {
         spread.dots.set(slot, 0);
         continue;
       }
-      const Term<T> term = make_term<T>(spread, slot, row);
-      const bool owned = owners[row] == slot;
-      T* out = static_cast<T*>(spread.out) + row * width;
-      T* to = owned && !uncached ? out : staged.data();
-      Floats dots[kVectors] = {};
-      for_each_block(width, [&](int64_t column, int64_t count) {
-        for (int64_t i = 0; i < count; i += kLanes) {
-          const Floats values = load(from + column + i, count - i);
-          store(to + column + i, term.weight * values, count - i);
-          dots[i / kLanes] += values * term.load_at(column + i, count - i);
-        }
-      });
-      spread.dots.set(slot, sum_lanes((dots[0] + dots[1]) + (dots[2] + dots[3])));
-      if (owned && uncached) copy_uncached(out, to, bytes);
+      const Product<T> product{
+          slot, static_cast<const T*>(spread.tokens) + token * width,
+          make_term<T>(spread, slot, row),
+          owners[row] == slot ? static_cast<T*>(spread.out) + row * width : nullptr};
+      if (pending) run_pending(product);
+      pending = product;
     }
   }
+  if (pending) run_pending(*pending);
   finish_uncached();
 }
