@@ -5,14 +5,13 @@ inline constexpr int64_t kPairSize = 2 * kLanes;
 inline constexpr int64_t kBlock = 2 * kPairSize;
 using Block = std::array<Pair, 2>;
 
-// Calls `step(column, count)` for each block of a row. All but the last have a constant count, and
-// so compile to straight code.
+// Calls `step(column, count)` for each block of the columns [begin, end). All but the last have a
+// constant count, and so compile to straight code.
 template <class Step>
-[[gnu::flatten]] inline void for_each_block(int64_t width, const Step& step) {
-  int64_t column = 0;
-  for (; column + kBlock <= width; column += kBlock)
-    step(column, std::integral_constant<int64_t, kBlock>());
-  if (column < width) step(column, width - column);
+[[gnu::flatten]] inline void for_each_block(int64_t begin, int64_t end, const Step& step) {
+  for (; begin + kBlock <= end; begin += kBlock)
+    step(begin, std::integral_constant<int64_t, kBlock>());
+  if (begin < end) step(begin, end - begin);
 }
 
 template <class T>
@@ -21,7 +20,7 @@ inline Block load_block(const T* from, int64_t count) {
           count > kPairSize ? load_pair(from + kPairSize, count - kPairSize) : Pair{}};
 }
 
-// `uncached` needs a row that starts a cache line.
+// `uncached` needs blocks that start from the beginning of a cache line.
 template <class T>
 inline void store_block(T* to, const Block& block, int64_t count, bool uncached) {
   if (uncached && count == kBlock) {
@@ -120,7 +119,7 @@ template <class T>
 void sum_terms(std::span<const Term<T>> terms, std::span<const Term<T>> next, int64_t width, T* out,
                bool uncached) {
   const int64_t distance = std::min<int64_t>(512 / sizeof(T), width);
-  for_each_block(width, [=](int64_t column, auto count) {
+  for_each_block(0, width, [=](int64_t column, auto count) {
     const int64_t ahead = column + distance;
     for (const Term<T>& term : ahead < width ? terms : next)
       prefetch_block(term.row + (ahead < width ? ahead : ahead - width));
@@ -153,15 +152,17 @@ void combine_tokens(const moe::Combine& combine, int64_t begin, int64_t end) {
 template <class T>
 struct Product {
   int64_t slot;
+  int64_t row;
   const T* token;
   Term<T> term;
   T* out;  // Null if another slot owns the row.
 };
 
 template <class T>
-float weigh_and_dot(const Product<T> own, const Product<T> next, int64_t width, bool uncached) {
+float weigh_and_dot(const Product<T> own, const Product<T> next, int64_t begin, int64_t end,
+                    bool uncached) {
   Block dots{};
-  for_each_block(width, [=, &dots](int64_t column, auto count) {
+  for_each_block(begin, end, [=, &dots](int64_t column, auto count) {
     prefetch_block(next.term.row + column);
     if (next.token != own.token) prefetch_block(next.token + column);
     const Block values = load_block(own.token + column, count);
@@ -179,13 +180,18 @@ void spread_dot_tokens(const moe::SpreadDot& spread, std::span<const int32_t> ow
                        int64_t end) {
   const moe::Slots& slots = spread.slots;
   const int64_t width = spread.width;
-  const bool uncached = bypass_cache(slots.rows, width * size_of(spread.dtype));
+  const bool large = bypass_cache(slots.rows, width * size_of(spread.dtype));
+  const bool uncached = large && starts_cache_line(spread.out);
 
   // A product runs once the next is known, whose rows it prefetches.
   std::optional<Product<T>> pending;
   const auto run_pending = [&](const Product<T>& next) {
-    spread.dots.set(pending->slot, weigh_and_dot(*pending, next, width,
-                                                 uncached && starts_cache_line(pending->out)));
+    // Up to the row's first whole cache line. No address counts, as it would change the sum's
+    // order.
+    constexpr int64_t kLine = kCacheLine / sizeof(T);
+    const int64_t head = large ? (kLine - pending->row * width % kLine) % kLine : 0;
+    const float dot = head > 0 ? weigh_and_dot(*pending, next, 0, head, false) : 0;
+    spread.dots.set(pending->slot, dot + weigh_and_dot(*pending, next, head, width, uncached));
   };
   for (int64_t token = begin; token < end; ++token) {
     for (int64_t slot = slots.first(token); slot < slots.first(token + 1); ++slot) {
@@ -195,7 +201,7 @@ void spread_dot_tokens(const moe::SpreadDot& spread, std::span<const int32_t> ow
         continue;
       }
       const Product<T> product{
-          slot, static_cast<const T*>(spread.tokens) + token * width,
+          slot, row, static_cast<const T*>(spread.tokens) + token * width,
           make_term<T>(spread, slot, row),
           owners[row] == slot ? static_cast<T*>(spread.out) + row * width : nullptr};
       if (pending) run_pending(product);
