@@ -57,7 +57,7 @@ def device_time(call: Callable[[], None], device: str, calls: int = 32, repeats:
     times: list[float] = []
     cycles = 2_000_000
     while len(times) < repeats:
-        asleep, start, end = (module.Event(enable_timing=True) for _ in range(3))
+        asleep, start, end = (torch.Event(device, enable_timing=True) for _ in range(3))
         module._sleep(cycles)
         asleep.record()
         call()

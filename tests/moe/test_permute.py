@@ -91,7 +91,9 @@ def test_with_ep(seed, tokens, topk, width, dtype, probs_dtype, shares, strays):
         (700, 4, 256, torch.bfloat16, (0, 1)),  # Several tokens for each bulk copy.
         (600, 8, 1024, torch.float16, (0.4, 0.5)),
         (70, 16, 9000, torch.bfloat16, (0, 0.2)),  # Rows in several pieces.
-        (520, 4, 2051, torch.float32, (0, 1)),  # Large enough to bypass the CPU's cache.
+        (1030, 1, 2051, torch.float32, (0, 1)),  # These three bypass the CPU's cache.
+        (2100, 1, 2051, torch.float16, (0, 1)),
+        (2100, 1, 2048, torch.bfloat16, (0, 1)),
         (30000, 3, 2, torch.bfloat16, (0.1, 0.9)),
     ],
 )
@@ -269,7 +271,7 @@ def test_each_narrower_simd_target(capability):
             tests.check_all_with_ep(30, 3, 203, dtype, 10, 80)
         for dtype in tests.FLOATS[1:]:
             tests.test_every_16_bit_value_is_widened_and_rounded_exactly(dtype)
-        tests.check_all_with_ep(520, 4, 2051, torch.float32, 0, 2080)
+        tests.check_all_with_ep(2100, 1, 2051, torch.float16, 0, 2100)
     """
     run_python(code, ATEN_CPU_CAPABILITY=capability, PYTHONPATH=os.pathsep.join(sys.path))
 

@@ -26,6 +26,10 @@ inline void store(Float16* to, Floats values) {
 inline void store_uncached(void* aligned, Words words) {
   _mm512_stream_si512(static_cast<__m512i*>(aligned), __m512i(words));
 }
+inline void store_halves_uncached(Float16* aligned, Floats values) {
+  _mm256_stream_si256(reinterpret_cast<__m256i*>(aligned),
+                      _mm512_maskz_cvtps_ph(0xFFFF, values, _MM_FROUND_TO_NEAREST_INT));
+}
 
 #elif ANYNPU_SIMD_LANES == 8
 
@@ -46,6 +50,10 @@ inline void store(Float16* to, Floats values) {
 }
 inline void store_uncached(void* aligned, Words words) {
   _mm256_stream_si256(static_cast<__m256i*>(aligned), __m256i(words));
+}
+inline void store_halves_uncached(Float16* aligned, Floats values) {
+  _mm_stream_si128(reinterpret_cast<__m128i*>(aligned),
+                   _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
 #else
@@ -83,6 +91,7 @@ inline void store_uncached(void* aligned, Words words) {
   std::memcpy(aligned, &words, sizeof(words));  // Arm cores detect streams by themselves.
 #endif
 }
+inline void store_halves_uncached(Float16* aligned, Floats values) { store(aligned, values); }
 
 #endif
 
@@ -163,6 +172,11 @@ inline void store_pair_uncached(T* aligned, const Pair& pair) {
   store_pair(values, pair);
   for (size_t i = 0; i < 2 * kLanes; i += sizeof(Words) / sizeof(T))
     store_uncached(aligned + i, load_words(values + i));
+}
+
+inline void store_pair_uncached(Float16* aligned, const Pair& pair) {
+  store_halves_uncached(aligned, pair[0]);
+  store_halves_uncached(aligned + kLanes, pair[1]);
 }
 
 inline void copy_uncached(void* to, const void* from, int64_t bytes) {
