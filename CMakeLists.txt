@@ -20,7 +20,6 @@ if(ANYNPU_TORCH)
 endif()
 
 if(ANYNPU_TESTS)
-  enable_testing()
   add_subdirectory(tests/cpp)
   if(NOT ANYNPU_SANITIZE)
     add_subdirectory(tests/capi)

@@ -7,9 +7,12 @@ CMAKE_ARGS ?=
 PYTEST_ARGS ?=
 FUZZ_SECONDS ?= 600
 
-# OFFLINE=1 uses $(PYTHON) and its packages as they are, and downloads nothing.
+# OFFLINE=1 uses $(PYTHON) and its packages as they are, and installs into build/site.
 ifdef OFFLINE
   python := $(PYTHON)
+  install_to := --target build/site --upgrade
+  export PYTHONPATH := $(CURDIR)/build/site$(PYTHONPATH:%=:%)
+  export PATH := $(CURDIR)/build/site/bin:$(PATH)
 else
   python := .venv/bin/python
   environment := .venv/requirements-dev.txt
@@ -26,7 +29,7 @@ endif
 demo: build
 	$(python) examples/train_moe.py
 
-test: test-python test-cpp
+test: test-cpp test-python
 
 test-python: build
 	$(python) -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
@@ -37,7 +40,8 @@ bench: build
 
 build: $(environment)
 	CMAKE_ARGS="-DANYNPU_WERROR=ON $(CMAKE_ARGS)" $(python) -m pip install --quiet \
-	    --no-build-isolation --no-deps --no-index --force-reinstall -Cbuild-dir=build/wheel .
+	    --no-build-isolation --no-deps --no-index --force-reinstall $(install_to) \
+	    -Cbuild-dir=build/wheel .
 
 # The C++ tests: as they are, and under each sanitizer.
 tsan: sanitizers := thread
@@ -46,7 +50,7 @@ test-cpp tsan asan: $(environment)
 	cmake -S . -B build/$@ -G Ninja -DANYNPU_TESTS=ON -DANYNPU_CUDA=OFF -DANYNPU_WERROR=ON \
 	    -DANYNPU_SANITIZE=$(sanitizers) --log-level=WARNING
 	cmake --build build/$@ --target cpp_tests
-	ctest --test-dir build/$@ --output-on-failure
+	ANYNPU_ENGINE=host build/$@/tests/cpp/cpp_tests
 
 # Needs clang and its libFuzzer. The corpus and any finding stay in build/fuzz.
 fuzz: $(environment)

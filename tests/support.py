@@ -1,5 +1,6 @@
 """What tests in several folders need."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 
 import torch_npu
 
@@ -39,3 +41,16 @@ def run_python(code, check=True, **variables):
     return run_process(
         "-c", "import torch, torch_npu\n" + textwrap.dedent(code), check=check, **variables
     )
+
+
+@contextlib.contextmanager
+def held_back(stream=None, milliseconds=400):
+    """Runs the block on a stream that is asleep, and checks that the block did not wait for it."""
+    stream = stream or torch.npu.Stream()
+    torch.npu.synchronize()
+    with torch.npu.stream(stream):
+        torch.npu._sleep(milliseconds * 1_000_000)
+        awake = stream.record_event()
+        yield stream
+        assert not awake.query(), "the host waited for the stream"
+    stream.synchronize()

@@ -39,7 +39,7 @@ def compile_flags() -> dict[str, list[str]]:
 def tidy(files: list[str]) -> bool:
     known = compile_flags()
     # For tests and examples, which the wheel does not build.
-    plain = ["-std=c++20", "-Isrc", "-Iinclude"]
+    plain = ["-std=c++20", "-Isrc", "-Iinclude", "-Itests/cpp"]
 
     def check(name: str) -> bool:
         return run("clang-tidy", "--quiet", name, "--", *known.get(name, plain))

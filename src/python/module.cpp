@@ -129,6 +129,9 @@ void bind_streams(py::module_& m) {
         backend::current_stream(current_device()).sleep(std::chrono::nanoseconds(nanoseconds));
       },
       WithoutGil());
+  m.def("_elapsed_time", [](uintptr_t start, uintptr_t end) {
+    return std::bit_cast<Event*>(end)->milliseconds_since(*std::bit_cast<Event*>(start));
+  });
   m.def("_get_sync_debug_mode", [] { return static_cast<int>(backend::sync_debug_mode()); });
   m.def("_set_sync_debug_mode", [](uint8_t mode) {
     backend::set_sync_debug_mode(static_cast<backend::SyncDebugMode>(mode));

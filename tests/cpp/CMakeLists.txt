@@ -1,10 +1,6 @@
-# One GoogleTest program per folder. They need no PyTorch.
+# The runtime's tests, on the host engine. They need no PyTorch, so they can run under sanitizers.
 
-find_package(GTest REQUIRED)
-
-function(anynpu_add_tests folder)
-  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
-  add_executable(${folder}_tests ${sources})
-  target_link_libraries(${folder}_tests PRIVATE GTest::gtest_main ${ARGN})
-  add_test(NAME ${folder} COMMAND ${folder}_tests)
-endfunction()
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+add_executable(cpp_tests ${sources})
+target_include_directories(cpp_tests PRIVATE .)
+target_link_libraries(cpp_tests PRIVATE anynpu Threads::Threads)

@@ -95,6 +95,16 @@ class Event(torch.Event):
         """0 until the event is first recorded."""
         return self.event_id
 
+    def elapsed_time(self, end_event: torch.Event) -> float:
+        """Milliseconds from this event to that one. Both must be timed, recorded and complete."""
+        # PyTorch's own method refuses subclasses.
+        if not (self.event_id and end_event.event_id and end_event.device.type == "npu"):
+            raise RuntimeError(
+                "Both events must be recorded on npu before calculating elapsed time"
+                + pta_error(ErrCode.PARAM)
+            )
+        return _C._elapsed_time(self.event_id, end_event.event_id)
+
     def recorded_time(self) -> int:
         """When the work before this timed event was done, in nanoseconds of the monotonic clock."""
         origin, origin_ns = _clock_origin(self.device)

@@ -21,7 +21,7 @@ def run_tests() -> None:
     unittest.main(argv=sys.argv)
 
 
-class TestCase(expecttest.TestCase):  # type: ignore[misc]
+class TestCase(expecttest.TestCase):
     precision = 1e-5
     exact_dtype = False
     maxDiff = None
@@ -39,6 +39,11 @@ class TestCase(expecttest.TestCase):  # type: ignore[misc]
     def _expect(self, difference: str | None, message: str | None) -> None:
         if difference is not None:
             self.fail(f"{difference}: {message}" if message else difference)
+
+    def _tolerance_and_message(self, prec: float | str | None, message: str) -> tuple[float, str]:
+        if isinstance(prec, str):
+            return self.precision, prec
+        return self.precision if prec is None else prec, message
 
     def assertRtolEqual(
         self,
@@ -62,16 +67,15 @@ class TestCase(expecttest.TestCase):  # type: ignore[misc]
         exact_dtype: bool | None = None,
     ) -> None:
         """Compares with an absolute tolerance. A string in third place is the message."""
-        if isinstance(prec, str):
-            prec, message = None, prec
+        tolerance, message = self._tolerance_and_message(prec, message)
         comparison = _compare.Absolute(
-            self.precision if prec is None else prec,
+            tolerance,
             allow_inf,
             self.exact_dtype if exact_dtype is None else exact_dtype,
         )
         self._expect(comparison.of(x, y), message)
 
-    def assertAlmostEqual(
+    def assertAlmostEqual(  # type: ignore[override]
         self,
         x: Any,
         y: Any,
@@ -85,12 +89,11 @@ class TestCase(expecttest.TestCase):  # type: ignore[misc]
     def assertNotEqual(
         self, x: Any, y: Any, prec: float | str | None = None, message: str = ""
     ) -> None:
-        if isinstance(prec, str):
-            prec, message = None, prec
-        if not _compare.differ(x, y, self.precision if prec is None else prec):
+        tolerance, message = self._tolerance_and_message(prec, message)
+        if not _compare.differ(x, y, tolerance):
             self._expect(f"{x!r} and {y!r} are equal", message)
 
-    def assertWarns(self, fn: Callable[[], object], msg: str = "") -> None:
+    def assertWarns(self, fn: Callable[[], object], msg: str = "") -> None:  # type: ignore[override]
         self.assertTrue(_warnings_of(fn), msg or "no warning was given")
 
     def assertNotWarn(self, fn: Callable[[], object], msg: str = "") -> None:

@@ -50,6 +50,8 @@ bool may_be_on_cpu(std::string_view op, const c10::Argument& argument) {
 
 Queueing queueing_of(const c10::OperatorHandle& op, std::string_view name) {
   if (is_one_of(name, {"aten::fill_", "aten::zero_"})) return Queueing::kAlways;
+  // These resize their output as they go, which queued work must not.
+  if (is_one_of(name, {"aten::mse_loss", "aten::smooth_l1_loss"})) return Queueing::kNever;
   if (std::ranges::any_of(op.schema().arguments(), &c10::Argument::is_out)) {
     return Queueing::kIfPresized;
   }

@@ -1,0 +1,80 @@
+"""torch_npu.testing. Importing it changes PyTorch's test settings, so it gets its own process."""
+
+import importlib.util
+import json
+
+import pytest
+
+from support import run_process
+
+SUITE = """
+import unittest, numpy as np, torch, torch_npu
+from torch_npu.testing import common_utils as utils
+from torch_npu.testing.common_distributed import skipIfUnsupportMultiNPU
+from torch_npu.testing.decorator import Dtypes, Formats, instantiate_tests
+from torch_npu.testing.testcase import TestCase, run_tests
+
+@instantiate_tests
+class Suite(TestCase):
+    def fails(self, check, *args, **options):
+        self.assertRaises(AssertionError, check, *args, **options)
+
+    def test_rtol(self):
+        x = torch.ones(20000)
+        one_off, three_off = x.clone(), x.clone()
+        one_off[0] = three_off[:3] = 2
+        self.assertRtolEqual(x.npu(), one_off.numpy())
+        self.assertRtolEqual([x * 1e6], [x * 1e6 + 50])
+        self.assertRtolEqual(x.half(), x, auto_trans_dtype=True)
+        for other in (three_off, x.half(), x[1:], x * float("nan")):
+            self.fails(self.assertRtolEqual, x, other)
+
+    def test_equal(self):
+        inf = torch.tensor([float("inf")])
+        self.assertEqual({"a": [torch.ones(2).npu(), 3]}, {"a": (np.ones(2) + 1e-6, 3.0)})
+        self.assertEqual(inf, inf, allow_inf=True)
+        self.assertNotEqual(torch.ones(2), torch.zeros(2))
+        for pair in ((inf, inf), (1.0, 1.001), ("a", "b"), ([1], [1, 2]), (inf[:0], inf)):
+            self.fails(self.assertEqual, *pair)
+        self.fails(self.assertEqual, torch.ones(1), torch.ones(1).int(), exact_dtype=True)
+        self.fails(self.assertNotEqual, 1.0, 1.0 + 1e-7)
+        self.fails(self.assertWarns, lambda: None)
+
+    @Dtypes(torch.float16, torch.int32)
+    @Formats(2, 29)
+    def test_made(self, device, dtype, npu_format):
+        cpu, npu = utils.create_dtype_tensor((3, 4), dtype, npu_format, no_zero=True)
+        assert (npu.device.type, npu.dtype) == (device, dtype)
+        assert torch_npu.get_npu_format(npu) == npu_format
+        assert npu.cpu().equal(cpu) and cpu.all()
+
+    def test_broadcast(self):
+        for cpu, npu in utils.test_2args_broadcast(torch.add):
+            self.assertRtolEqual(cpu, npu)
+        assert utils.get_cycles_per_ms() > 0
+
+    @utils.SupportedDevices(["Ascend910B"])
+    @utils.SkipIfNotGteCANNVersion("8.3.RC1")
+    def test_supported(self):
+        assert utils.create_common_tensor([np.float32, -1, [2]], 1, 2)[1].min() >= 1
+
+    @utils.SupportedDevices(["Ascend910_93"])
+    def test_other_chip(self): self.fail()
+    @utils.SkipIfNotGteCANNVersion("99.0")
+    def test_later_cann(self): self.fail()
+    @skipIfUnsupportMultiNPU(3)
+    def test_more_devices(self): self.fail()
+    def test_disabled(self): self.fail()
+
+run_tests()
+"""
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("expecttest"), reason="needs expecttest")
+def test_a_suite_written_for_ascend(tmp_path):
+    disabled = tmp_path / "disabled.json"
+    disabled.write_text(json.dumps({"test_disabled (__main__.Suite)": ["", [""]]}))
+    report = run_process("-c", SUITE, "-v", DISABLED_TESTS_FILE=disabled).stderr
+    assert "Ran 12 tests" in report
+    assert "OK (skipped=4)" in report
+    assert "test_made_float16_29" in report
