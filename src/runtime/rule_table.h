@@ -33,6 +33,39 @@ inline constexpr Rule kMoeWeightDtype{
     "with bfloat16 tokens.",
     "Cast the weights to the tokens' dtype."};
 
+inline constexpr Rule kMatmulSize{
+    "matmul-size", kAllFamilies, RuleBasis::kManual,
+    "Grouped and quantised matrix products take inner axes below 65,536, at most 1,024 groups (256 "
+    "experts in `npu_ffn`), and at most 128 tensors in a list.",
+    "Split the product into several calls."};
+
+inline constexpr Rule kMatmulBiasDtype{
+    "matmul-bias-dtype", kAllFamilies, RuleBasis::kManual,
+    "Grouped and weight-quantised matrix products and `npu_ffn` take a float16 bias with float16 "
+    "inputs, and a float32 one with bfloat16 or float32 inputs.",
+    "Cast the bias."};
+
+inline constexpr Rule kGroupedMatmulForm{
+    "grouped-matmul-form", kA2 | kA3, RuleBasis::kManual,
+    "`npu_grouped_matmul` takes `x` as a transposed view with `group_type` 2 and only then, and "
+    "gives a single result when `group_list` is a tensor.",
+    "Pass x.contiguous() for groups of rows or x.T for groups along K, and split_item 2 or 3."};
+
+inline constexpr Rule kMaskedSoftmaxShape{
+    "masked-softmax-shape", kAllFamilies, RuleBasis::kManual,
+    "`npu_scaled_masked_softmax` takes last two axes that are multiples of 32 up to 4,096, and no "
+    "`fixed_triu_mask`.",
+    "Pad the scores, and pass the mask itself."};
+
+inline constexpr Rule kCrossEntropyForm{
+    "cross-entropy-form", kAllFamilies, RuleBasis::kManual,
+    "`npu_cross_entropy_loss` takes 1 to 200,000 rows, and has no gradient with label smoothing.",
+    "Use torch.nn.functional.cross_entropy."};
+
+inline constexpr Rule kTopKSize{"top-k-size", kAllFamilies, RuleBasis::kManual,
+                                "`npu_top_k_top_p` takes k up to 1,024.",
+                                "Pass k=None to keep every token."};
+
 inline constexpr Rule kJitComplex{
     "jit-complex", kAllFamilies, RuleBasis::kKnown,
     "Complex tensors cannot be created while operators are compiled just in time.",
@@ -52,6 +85,12 @@ inline constexpr std::array kAll{
     &kInternalFormatWrite,
     &kMoeEmptyTensor,
     &kMoeWeightDtype,
+    &kMatmulSize,
+    &kMatmulBiasDtype,
+    &kGroupedMatmulForm,
+    &kMaskedSoftmaxShape,
+    &kCrossEntropyForm,
+    &kTopKSize,
 };
 // clang-format on
 

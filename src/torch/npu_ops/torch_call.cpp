@@ -72,12 +72,16 @@ TorchCall::~TorchCall() {
   for (const Held& held : held_) retain_for_stream(twin_of(held.tensor.storage()), stream_);
 }
 
-ops::Tensor TorchCall::input(std::string_view argument, const at::Tensor& tensor) {
-  if (!tensor.defined()) return {};
+void TorchCall::check_device(std::string_view argument, const at::Tensor& tensor) const {
   if (npu_device_of(name(), argument, tensor) != stream_.device()) {
     fail(ErrorCode::kParam, "Expected all tensors to be on the same device, but ", argument,
          " is on ", tensor.device(), " and others are on ", npu(stream_.device()));
   }
+}
+
+ops::Tensor TorchCall::input(std::string_view argument, const at::Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  check_device(argument, tensor);
   const DType dtype = to_dtype(tensor.scalar_type());
   if (dtype == DType::kUndefined || tensor.layout() != c10::kStrided) {
     fail(ErrorCode::kType, argument, " cannot be a ", tensor.layout(), ' ', tensor.dtype(),

@@ -24,13 +24,15 @@ c10::ScalarType to_scalar_type(ops::DType dtype);
 //   ops::Tensor out;
 //   ops::swiglu(call, call.input("self", self), dim, out);
 //   return call.result(out);
-class TorchCall final : public ops::Call {
+class TorchCall : public ops::Call {
  public:
   // The call runs on the device of `tensor`. `name` must be in static storage.
   TorchCall(std::string_view name, std::string_view argument, const at::Tensor& tensor);
   TorchCall(const TorchCall&) = delete;
   TorchCall& operator=(const TorchCall&) = delete;
   ~TorchCall() override;
+
+  bool on_host() const { return stream_.as_host() != nullptr; }
 
   // Checks the device, and makes the tensor contiguous. An undefined one is absent.
   ops::Tensor input(std::string_view argument, const at::Tensor& tensor);
@@ -41,6 +43,10 @@ class TorchCall final : public ops::Call {
 
   void output(std::string_view argument, ops::Tensor& tensor, ops::DType dtype,
               const ops::Shape& shape) override;
+
+ protected:
+  Stream& stream() const { return stream_; }
+  void check_device(std::string_view argument, const at::Tensor& tensor) const;
 
  private:
   struct Held {

@@ -1,0 +1,215 @@
+#include "torch/npu_ops/layer.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/_int_mm.h>
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/gelu.h>
+#include <ATen/ops/mm.h>
+#include <ATen/ops/silu.h>
+
+#include "runtime/devices.h"
+#include "runtime/rule_table.h"
+#include "torch/npu_ops/quantize.h"
+
+namespace anynpu::backend {
+
+using at::Tensor;
+
+namespace {
+
+bool is_int4(const Tensor& weight) { return weight.scalar_type() == at::kInt; }
+
+// Values are packed along the axis that is contiguous in memory.
+bool is_packed_along_k(const Tensor& weight) {
+  return is_int4(weight) && weight.stride(-2) == 1 &&
+         (weight.stride(-1) != 1 || weight.size(-2) == 1);
+}
+
+bool on_host() { return engine_kind() == EngineKind::kHost; }
+
+int64_t round_up(int64_t value, int64_t step) { return (value + step - 1) / step * step; }
+
+// With zeros after it up to these sizes, contiguous and aligned to 16 bytes.
+Tensor padded(const Tensor& matrix, int64_t rows, int64_t columns) {
+  const bool fits = matrix.size(0) == rows && matrix.size(1) == columns;
+  if (fits && matrix.is_contiguous() &&
+      reinterpret_cast<uintptr_t>(matrix.const_data_ptr()) % 16 == 0) {
+    return matrix;
+  }
+  if (fits) return matrix.clone(c10::MemoryFormat::Contiguous);
+  Tensor result = matrix.new_zeros({rows, columns});
+  result.narrow(0, 0, matrix.size(0)).narrow(1, 0, matrix.size(1)).copy_(matrix);
+  return result;
+}
+
+// int8 by int8, exactly, in int32.
+Tensor integer_product(const Tensor& x, const Tensor& weight) {
+  const int64_t m = x.size(0), k = x.size(1), n = weight.size(1);
+  if (m == 0 || k == 0 || n == 0) return x.new_zeros({m, n}, at::kInt);
+  if (!on_host()) {
+    // cuBLAS has int8 kernels for every GPU only in this layout, and for sizes like these.
+    const int64_t depth = round_up(k, 16);
+    const Tensor sums = at::_int_mm(padded(x, std::max<int64_t>(m, 32), depth),
+                                    padded(weight.t(), round_up(n, 16), depth).t());
+    return sums.narrow(0, 0, m).narrow(1, 0, n).contiguous();
+  }
+  // _int_mm is a plain loop on most CPUs. float32 sums this many products without rounding.
+  constexpr int64_t kExactTerms = 1024;
+  Tensor sums;
+  for (int64_t first = 0; first < k; first += kExactTerms) {
+    const Tensor part = at::mm(x.slice(1, first, first + kExactTerms).to(at::kFloat),
+                               weight.slice(0, first, first + kExactTerms).to(at::kFloat))
+                            .to(at::kInt);
+    sums = sums.defined() ? sums.add_(part) : part;
+  }
+  return sums;
+}
+
+// Rounds once, after adding the bias.
+Tensor float_product(const Tensor& x, const Tensor& weight, const Tensor& bias,
+                     c10::ScalarType result) {
+  if (result == x.scalar_type()) {
+    if (!bias.defined()) return at::mm(x, weight);
+    if (bias.scalar_type() == result) return at::addmm(bias, x, weight);
+  }
+  const bool widen_first = on_host() || x.scalar_type() == at::kFloat || weight.numel() == 0;
+  const Tensor sums =
+      widen_first ? at::mm(x.to(at::kFloat), weight.to(at::kFloat)) : at::mm(x, weight, at::kFloat);
+  return (bias.defined() ? sums.add_(bias) : sums).to(result);
+}
+
+}  // namespace
+
+int64_t Layer::inputs() const {
+  return weight.size(-2) * (is_packed_along_k(weight) ? kInt4PerWord : 1);
+}
+
+int64_t Layer::outputs() const {
+  return weight.size(-1) * (is_int4(weight) && !is_packed_along_k(weight) ? kInt4PerWord : 1);
+}
+
+Layer Layer::expert(int64_t index) const {
+  Layer one = *this;
+  for (Tensor* part : {&one.weight, &one.bias, &one.scale, &one.offset, &one.antiquant_scale,
+                       &one.antiquant_offset}) {
+    if (part->defined()) *part = part->select(0, index);
+  }
+  return one;
+}
+
+Tensor Layer::matrix(c10::ScalarType input) const {
+  Tensor values = weight;
+  if (is_int4(weight)) {
+    values = is_packed_along_k(weight) ? unpack_int4(weight.mT()).mT() : unpack_int4(weight);
+  }
+  if (!antiquant_scale.defined()) return values;
+
+  // Everything is brought to [..., runs, rows of a run, N].
+  const auto by_run = [&](const Tensor& parameter) {
+    if (!parameter.defined()) return parameter;
+    return (parameter.dim() < weight.dim() ? parameter.unsqueeze(-2) : parameter).unsqueeze(-2);
+  };
+  const Tensor scales = by_run(antiquant_scale);
+  const int64_t runs = scales.size(-3);
+  const int64_t length = group_size > 0 ? group_size : inputs() / runs;
+  if (runs * length > inputs()) {
+    values = at::constant_pad_nd(values, {0, 0, 0, runs * length - inputs()});
+  }
+  return dequantize(values.unflatten(-2, {runs, length}), scales, by_run(antiquant_offset),
+                    working_type(input))
+      .to(input)
+      .flatten(-3, -2)
+      .narrow(-2, 0, inputs());
+}
+
+Tensor Layer::apply(const Tensor& x, c10::ScalarType result, const Tensor& token_scale) const {
+  c10::DimVector shape(x.sizes());
+  shape.back() = outputs();
+  const Tensor rows = x.flatten(0, -2);
+  if (x.is_floating_point()) {
+    return float_product(rows, matrix(x.scalar_type()), bias, result).view(shape);
+  }
+
+  Tensor sums = integer_product(rows, matrix(at::kChar)).view(shape);
+  const bool float_bias = bias.defined() && bias.is_floating_point();
+  if (bias.defined() && !float_bias) sums.add_(bias);
+  if (result == at::kInt) return sums;
+
+  const Affine affine = read_scale(scale, offset);
+  const Tensor y = sums * affine.scale;
+  if (token_scale.defined()) y.mul_(token_scale);
+  if (affine.offset.defined()) y.add_(affine.offset);
+  return convert(float_bias ? y.add_(bias) : y, result);
+}
+
+void check_width(const Composition& op, std::string_view argument, const Layer& layer,
+                 int64_t width) {
+  op.check(layer.inputs() == width, argument, " must be [K, N] with K = ", width, ", got shape ",
+           layer.weight.sizes(), is_int4(layer.weight) ? " of packed int4" : "");
+  limit_inner_axis(op, argument, layer.weight);
+}
+
+void check_layer(const Composition& op, const Layer& layer, c10::ScalarType input, int64_t width,
+                 std::string_view scale_name, std::string_view suffix) {
+  const auto named = [&](std::string_view argument) { return std::string(argument) += suffix; };
+  const Tensor& weight = layer.weight;
+  const bool is_quantized = input == at::kChar;
+  if (is_quantized) {
+    op.expect(named("weight"), weight, {at::kChar});
+  } else {
+    op.expect(named("weight"), weight, {input, at::kChar, at::kInt});
+  }
+  check_width(op, named("weight"), layer, width);
+
+  c10::SymDimVector per_output(weight.sym_sizes().slice(0, weight.dim() - 2));
+  per_output.emplace_back(layer.outputs());
+  const ScalarTypes any_bias = {at::kInt, at::kFloat, at::kHalf, at::kBFloat16};
+  op.expect_if_given(named("bias"), layer.bias, is_quantized ? any_bias : kFloatTypes,
+                     {per_output});
+  if (!is_quantized) limit_bias_dtype(op, layer.bias, input);
+  op.unsupported(named(scale_name), !is_quantized && layer.scale.defined(), "with float inputs");
+  op.expect_if_given(named(scale_name), layer.scale, {at::kFloat, at::kBFloat16, at::kLong},
+                     {per_output});
+
+  const Tensor& scale = layer.antiquant_scale;
+  if (is_quantized || weight.is_floating_point()) {
+    const std::string_view when = "unless x holds floats and the weight integers";
+    op.unsupported(named("antiquant_scale"), scale.defined(), when);
+    op.unsupported(named("antiquant_offset"), layer.antiquant_offset.defined(), when);
+    return;
+  }
+  const int64_t runs = scale.defined() && scale.dim() == weight.dim() ? scale.size(-2) : 1;
+  c10::SymDimVector per_run = per_output;
+  per_run.insert(per_run.end() - 1, runs);
+  op.expect(named("antiquant_scale"), scale, {input}, {per_output, per_run});
+  op.check(runs > 0 && width % runs == 0, "the ", runs, " groups of ", named("antiquant_scale"),
+           " must divide K = ", width);
+  op.expect_if_given(named("antiquant_offset"), layer.antiquant_offset, {input},
+                     {scale.sym_sizes()});
+}
+
+void limit_inner_axis(const Composition& op, std::string_view argument, const Tensor& matrix) {
+  const int64_t inner = matrix.size(matrix.stride(-1) == 1 ? -1 : -2);
+  op.limit(rules::kMatmulSize, inner < 65536, "the inner axis of ", argument, " has length ",
+           inner);
+}
+
+void limit_bias_dtype(const Composition& op, const Tensor& bias, c10::ScalarType input) {
+  if (!bias.defined()) return;
+  op.limit(rules::kMatmulBiasDtype, bias.scalar_type() == working_type(input), "the bias is ",
+           to_dtype(bias.scalar_type()), " and x is ", to_dtype(input));
+}
+
+Tensor activate(Activation activation, const Tensor& x) {
+  switch (activation) {
+    case Activation::kRelu: return x.relu();
+    case Activation::kGelu: return at::gelu(x);
+    case Activation::kTanhGelu: return at::gelu(x, "tanh");
+    case Activation::kFastGelu: return (x.to(at::kFloat) * 1.702).sigmoid_().mul_(x).to(x.dtype());
+    case Activation::kSilu: break;
+  }
+  return at::silu(x);
+}
+
+}  // namespace anynpu::backend
