@@ -28,12 +28,18 @@ std::shared_ptr<void> exact_block(size_t bytes) {
 
 Arguments::Arguments(const uint8_t* data, size_t size)
     : data_(data, size),
-      random_(data_.ConsumeIntegral<uint16_t>()),
+      random_(between(1, 0xFFFF)),
       first_spoiled_(between(0, 63)),
       second_spoiled_(between(0, 255)) {}
 
 int64_t Arguments::between(int64_t low, int64_t high) {
-  return data_.ConsumeIntegralInRange(low, std::max(low, high));
+  const uint64_t span = std::max(low, high) - low;
+  uint64_t value = 0;
+  for (uint64_t rest = span; rest > 0 && !data_.empty(); rest /= 256) {
+    value = value * 256 + data_.front();
+    data_ = data_.subspan(1);
+  }
+  return low + static_cast<int64_t>(value % (span + 1));
 }
 
 bool Arguments::spoil() {

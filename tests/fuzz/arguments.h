@@ -1,11 +1,10 @@
 #pragma once
 
-#include <fuzzer/FuzzedDataProvider.h>
-
 #include <cstdint>
 #include <initializer_list>
 #include <memory>
 #include <random>
+#include <span>
 #include <vector>
 
 #include "aclnn/acl_meta.h"
@@ -25,8 +24,9 @@ class Arguments {
  public:
   Arguments(const uint8_t* data, size_t size);
 
+  // Takes as many bytes as the range needs. Gives `low` once they are used up.
   int64_t between(int64_t low, int64_t high);
-  bool flip() { return data_.ConsumeBool(); }
+  bool flip() { return between(0, 1) == 1; }
   template <class T>
   T pick(std::initializer_list<T> choices) {
     return choices.begin()[between(0, std::ssize(choices) - 1)];
@@ -60,7 +60,7 @@ class Arguments {
   Storage make(aclDataType type, Dims shape, bool is_input);
   Dims strides_for(const Dims& shape, bool is_input);
 
-  FuzzedDataProvider data_;
+  std::span<const uint8_t> data_;
   std::minstd_rand random_;
   int64_t count_ = 0;
   int64_t first_spoiled_;

@@ -68,14 +68,12 @@ template <class T>
 ANYNPU_HOST_DEVICE auto widen(T value) {
   if constexpr (std::is_same_v<T, Bool>) {
     return static_cast<int64_t>(value.byte != 0);
-  } else if constexpr (std::is_same_v<T, uint64_t>) {
+  } else if constexpr (std::is_same_v<T, uint64_t> || std::is_same_v<T, Complex<double>>) {
     return value;
   } else if constexpr (std::is_integral_v<T>) {
     return static_cast<int64_t>(value);
   } else if constexpr (std::is_same_v<T, double>) {
     return Complex<double>{value, 0};
-  } else if constexpr (std::is_same_v<T, Complex<double>>) {
-    return value;
   } else if constexpr (IsComplex<T>) {
     return Complex<double>{static_cast<float>(value.real), static_cast<float>(value.imag)};
   } else {
