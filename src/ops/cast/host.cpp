@@ -46,14 +46,14 @@ void convert_range(const Convert& kernel, int64_t begin, int64_t end) {
   std::array<Wide, kBlock> block{};
   for (; begin < end; begin += kBlock) {
     const int64_t count = std::min(kBlock, end - begin);
-    convert::dispatch_element(kernel.from_dtype, [&]<class T>() {
+    convert::dispatch_element(kernel.from_dtype, [&]<class T> {
       if constexpr (convert::kWidensTo<T, Wide>) {
         std::transform(static_cast<const T*>(kernel.from) + begin,
                        static_cast<const T*>(kernel.from) + begin + count, block.begin(),
                        [](T value) { return convert::widen(value); });
       }
     });
-    convert::dispatch_element(kernel.to_dtype, [&]<class T>() {
+    convert::dispatch_element(kernel.to_dtype, [&]<class T> {
       std::transform(block.begin(), block.begin() + count, static_cast<T*>(kernel.to) + begin,
                      [](Wide value) { return convert::narrow<T>(value); });
     });
@@ -64,14 +64,14 @@ void convert_range(const Convert& kernel, int64_t begin, int64_t end) {
 
 void run_on_host(const StridedCopy& copy) {
   parallel_for(copy.count, kGrain, [&](int64_t begin, int64_t end) {
-    dispatch_word(copy.word_bytes, [&]<class Word>() { copy_range<Word>(copy, begin, end); });
+    dispatch_word(copy.word_bytes, [&]<class Word> { copy_range<Word>(copy, begin, end); });
   });
 }
 
 void run_on_host(const Convert& kernel) {
   parallel_for(kernel.count, kGrain, [&](int64_t begin, int64_t end) {
     convert::dispatch_wide(kernel.from_dtype,
-                           [&]<class Wide>() { convert_range<Wide>(kernel, begin, end); });
+                           [&]<class Wide> { convert_range<Wide>(kernel, begin, end); });
   });
 }
 
