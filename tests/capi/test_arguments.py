@@ -80,18 +80,77 @@ def test_misaligned_broadcast_and_deep_tensors_are_refused(acl, acl_device):
         acl.refuses(acl_device.plan("Cast", source, acl.ACL_FLOAT, target).status, INVALID, text)
 
 
-@pytest.mark.parametrize(("tokens", "topk"), [(2**24, 1), (2**20, 16), (2, 513), (2**40, 2)])
-def test_sizes_past_the_limits_are_refused_without_memory(acl, acl_device, tokens, topk):
-    plan = acl_device.plan(
-        "MoeTokenPermute",
-        acl_device.describe("float16", [tokens, 8], None),
-        acl_device.describe("int32", [tokens, topk], None),
-        0,
-        False,
-        acl_device.describe("float16", [tokens * topk, 8], None),
-        acl_device.describe("int32", [tokens * topk], None),
-    )
-    acl.refuses(plan.status, TILING, "got")
+def floats(*shape):
+    return "float16", shape
+
+
+def ints(*shape):
+    return "int32", shape
+
+
+def permute(tokens, topk):
+    inputs, slots = (floats(tokens, 8), ints(tokens, topk)), tokens * topk
+    return "MoeTokenPermute", *inputs, 0, False, floats(slots, 8), ints(slots)
+
+
+def unpermute(topk):
+    inputs = floats(topk, 8), ints(topk), floats(1, topk)
+    return "MoeTokenUnpermute", *inputs, False, None, floats(1, 8)
+
+
+def permute_by_map(tokens, experts):
+    inputs = floats(tokens, 8), ("bool", (tokens, experts)), None
+    outputs = floats(tokens, 8), None, ints(tokens)
+    return "MoeTokenPermuteWithRoutingMap", *inputs, tokens, False, *outputs
+
+
+def top_k_softmax(k):
+    return "MoeGatingTopKSoftmax", floats(1, 2000), None, k, floats(1, k), ints(1, k), ints(1, k)
+
+
+def top_k(experts):
+    attributes = 1, 1, 1, 0, 0, 0, False, 1.0, 0.0
+    return "MoeGatingTopK", floats(1, experts), None, *attributes, floats(1, 1), ints(1, 1), None
+
+
+def init_routing(experts):
+    inputs, outputs = (floats(1, 8), ints(1, 1), None, None), (floats(1, 8), ints(1), None, None)
+    return "MoeInitRoutingV3", *inputs, -1, -1, experts, 0, 1, False, -1, None, 0, *outputs
+
+
+def re_routing(width):
+    outputs = floats(1, width), None, ints(1), ints(1)
+    return "MoeReRouting", floats(1, width), ints(1, 1), None, 1, 0, *outputs
+
+
+@pytest.mark.parametrize(
+    ("call_with", "limit"),
+    [
+        (lambda n: permute(n, 1), 2**24 - 2),
+        (lambda n: permute(2, n), 512),
+        (unpermute, 512),
+        (lambda n: permute_by_map(n, 1), 2**24 - 2),
+        (lambda n: permute_by_map(1, n), 2**24 - 2),
+        (top_k_softmax, 1024),
+        (top_k, 2048),
+        (init_routing, 10240),
+        (lambda n: ("MoeComputeExpertTokens", ints(n), 1, ints(1)), 2**24 - 1),
+        (lambda n: ("MoeComputeExpertTokens", ints(1), n, ints(n)), 2048),
+        (re_routing, 16383),
+    ],
+)
+def test_the_first_phase_refuses_sizes_past_a_limit(acl, acl_device, call_with, limit):
+    def plan_with(size):
+        op, *arguments = call_with(size)
+        described = (acl_device.describe(*a, None) if type(a) is tuple else a for a in arguments)
+        return acl_device.plan(op, *described)
+
+    at_limit = plan_with(limit)
+    acl.ok(at_limit.status)
+    acl.ok(acl.aclDestroyAclOpExecutor(at_limit.executor))
+    bad_value = INVALID if at_limit.op.endswith("RoutingMap") else TILING
+    for size in (limit + 1, 2**40):
+        acl.refuses(plan_with(size).status, bad_value, "got")
 
 
 @pytest.mark.large
