@@ -82,11 +82,11 @@ void launch_tiles(const Combine& combine, cudaStream_t stream) {
 
 void launch(const Combine& combine, cudaStream_t stream) {
   const int64_t row_bytes = combine.width * size_of(combine.dtype);
-  const bool plain =
-      combine.bias.count == 0 && aligned_to(16, row_bytes, combine.rows, combine.out,
-                                            combine.residuals[0], combine.residuals[1]);
+  const bool aligned = aligned_to(16, row_bytes, combine.rows, combine.out, combine.residuals[0],
+                                  combine.residuals[1]);
   dispatch_float(combine.dtype, [&]<class T>() {
-    if (!plain) return launch_tiles<Tile<T, false, 1>, 4, true>(combine, stream);
+    if (combine.bias.count > 0) return launch_tiles<Tile<T, false, 1>, 4, true>(combine, stream);
+    if (!aligned) return launch_tiles<Tile<T, false, 1>, 4>(combine, stream);
     if (sparse(combine.slots)) return launch_tiles<Tile<T, true, 2>, 2>(combine, stream);
     launch_tiles<Tile<T, true, 2>, 4>(combine, stream);
   });
