@@ -21,9 +21,6 @@ endif()
 
 if(ANYNPU_TESTS)
   add_subdirectory(tests/cpp)
-  if(NOT ANYNPU_SANITIZE)
-    add_subdirectory(tests/capi)
-  endif()
 endif()
 
 if(ANYNPU_SANITIZE MATCHES "fuzzer-no-link")

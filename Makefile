@@ -24,12 +24,12 @@ ifneq ($(shell command -v ccache),)
   export CMAKE_CUDA_COMPILER_LAUNCHER := ccache
 endif
 
-.PHONY: demo test test-python test-cpp tsan asan fuzz bench build lint format docs clean
+.PHONY: demo test test-python test-cpp test-install tsan asan fuzz bench build lint format docs clean
 
 demo: build
 	$(python) examples/train_moe.py
 
-test: test-cpp test-python
+test: test-cpp test-install test-python
 
 test-python: build
 	$(python) -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
@@ -51,6 +51,15 @@ test-cpp tsan asan: $(environment)
 	    -DANYNPU_SANITIZE=$(sanitizers) --log-level=WARNING
 	cmake --build build/$@ --target cpp_tests
 	ANYNPU_ENGINE=host build/$@/tests/cpp/cpp_tests
+
+# The tree that `cmake --install` makes. pytest covers the one in the wheel.
+test-install: test-cpp
+	cmake --build build/test-cpp
+	cmake --install build/test-cpp --prefix build/prefix > /dev/null
+	cmake -S examples/permute_with_ep_grad -B build/example -G Ninja \
+	    -DCMAKE_PREFIX_PATH="$(CURDIR)/build/prefix" --log-level=WARNING
+	cmake --build build/example
+	build/example/permute_with_ep_grad | grep "tokens_grad: 10 20 1001 2002 100 200"
 
 # Needs clang and its libFuzzer. The corpus and any finding stay in build/fuzz.
 fuzz: $(environment)
