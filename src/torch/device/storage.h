@@ -5,6 +5,7 @@
 #include <c10/util/SmallVector.h>
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "runtime/memory/device_memory.h"
@@ -23,6 +24,8 @@ constexpr int8_t default_format(int64_t rank) {
   return rank == 5 ? kFormatNcdhw : kFormatNd;
 }
 
+class DeferredWrite;
+
 // The context of an npu DataPtr.
 struct Allocation {
   c10::Storage twin;
@@ -31,6 +34,7 @@ struct Allocation {
   int8_t format = kFormatNd;
   std::vector<int64_t> base_sizes;  // The shape that the format was chosen for, if it was.
   c10::SmallVector<Stream*, 1> recorded_streams;
+  std::shared_ptr<DeferredWrite> deferred;
 };
 
 // Null for memory that is not ours, such as from_blob's.
@@ -40,7 +44,7 @@ Allocation* allocation_of(const c10::DataPtr& data);
 c10::DataPtr own_twin(c10::Storage twin, int device);
 c10::Storage storage_over(c10::Storage twin, int device);
 
-// For memory that is not ours, makes a twin that keeps `storage` alive.
+// Completes a deferred write. For memory that is not ours, makes a twin that keeps `storage` alive.
 c10::Storage twin_of(const c10::Storage& storage);
 
 // A storage on `device` over bytes that `owner` keeps alive.

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "torch/aten/factories.h"
+#include "torch/device/deferred_write.h"
 #include "torch/device/storage.h"
 #include "torch/device/streams.h"
 #include "torch/forward/twins.h"
@@ -88,6 +89,7 @@ ops::Tensor TorchCall::input(std::string_view argument, const at::Tensor& tensor
          " tensor");
   }
   check_readable(name(), tensor);
+  complete_deferred_write(tensor.storage());
   const at::Tensor& dense = held_.emplace_back(Held{.tensor = tensor.contiguous()}).tensor;
   return {.data = const_cast<void*>(dense.const_data_ptr()),
           .dtype = dtype,

@@ -1,0 +1,72 @@
+#include "torch/device/deferred_write.h"
+
+#include <c10/core/StreamGuard.h>
+#include <c10/util/CallOnce.h>
+
+#include <memory>
+#include <utility>
+
+#include "runtime/devices.h"
+#include "torch/device/engine_scope.h"
+#include "torch/device/storage.h"
+#include "torch/device/streams.h"
+
+namespace anynpu::backend {
+namespace {
+
+thread_local bool t_skipping = false;
+
+}  // namespace
+
+class DeferredWrite {
+ public:
+  DeferredWrite(c10::Stream stream, std::function<void()> write)
+      : stream_(stream), write_(std::move(write)) {}
+
+  // The caller may be inside an EngineScope, about to run a kernel.
+  void complete() {
+    c10::call_once(once_, [&] { run(); });
+    Stream& reader = current_stream(stream_.device_index());
+    if (reader.as_host() != nullptr) {
+      done_->synchronize();
+      return;
+    }
+    if (&reader != &runtime_stream(stream_)) done_->block(reader);
+    if (const Stream* active = StreamScope::active()) make_current_on_cuda(*active);
+  }
+
+ private:
+  void run() {
+    const SkipDeferredWrites no_recursion;
+    const c10::StreamGuard guard(stream_);
+    const EngineScope no_autograd_or_autocast(runtime_stream(stream_));
+    write_();
+    write_ = nullptr;
+    done_ = engine().make_event(/*timing=*/false);
+    done_->record(runtime_stream(stream_));
+  }
+
+  c10::Stream stream_;
+  std::function<void()> write_;
+  c10::once_flag once_;
+  std::unique_ptr<Event> done_;
+};
+
+void defer_write(std::initializer_list<c10::Storage> storages, std::function<void()> write) {
+  const auto deferred = std::make_shared<DeferredWrite>(
+      current_c10_stream(storages.begin()->device().index()), std::move(write));
+  for (const c10::Storage& storage : storages) {
+    if (Allocation* allocation = allocation_of(storage.data_ptr())) allocation->deferred = deferred;
+  }
+}
+
+void complete_deferred_write(const c10::Storage& storage) {
+  const Allocation* allocation = allocation_of(storage.data_ptr());
+  if (allocation != nullptr && allocation->deferred && !t_skipping)
+    allocation->deferred->complete();
+}
+
+SkipDeferredWrites::SkipDeferredWrites() : outer_(std::exchange(t_skipping, true)) {}
+SkipDeferredWrites::~SkipDeferredWrites() { t_skipping = outer_; }
+
+}  // namespace anynpu::backend
