@@ -66,6 +66,23 @@ inline constexpr Rule kTopKSize{"top-k-size", kAllFamilies, RuleBasis::kManual,
                                 "`npu_top_k_top_p` takes k up to 1,024.",
                                 "Pass k=None to keep every token."};
 
+inline constexpr Rule kAttentionMaskShape{
+    "attention-mask-shape", kAllFamilies, RuleBasis::kKnown,
+    "`npu_fusion_attention` does not broadcast its mask over the queries, as `[B, 1, 1, S]` would "
+    "need, nor a mask for each head over the batch.",
+    "Expand the mask to `[B, 1, Sq, Skv]`."};
+
+inline constexpr Rule kAttentionSize{
+    "attention-size", kAllFamilies, RuleBasis::kManual,
+    "Attention takes at most 256 heads of size 768 and 1,048,576 query tokens, and values whose "
+    "heads are no larger than the keys'.",
+    "Split the heads or the sequence over several calls."};
+
+inline constexpr Rule kAttentionBiasGradient{
+    "attention-bias-gradient", kAllFamilies, RuleBasis::kManual,
+    "`npu_fusion_attention` has no usable gradient for `pse`.",
+    "Detach `pse`, or train it through plain attention."};
+
 inline constexpr Rule kJitComplex{
     "jit-complex", kAllFamilies, RuleBasis::kKnown,
     "Complex tensors cannot be created while operators are compiled just in time.",
@@ -83,6 +100,9 @@ inline constexpr std::array kAll{
     &kUseAfterFork,
     &kJitComplex,
     &kInternalFormatWrite,
+    &kAttentionMaskShape,
+    &kAttentionSize,
+    &kAttentionBiasGradient,
     &kMoeEmptyTensor,
     &kMoeWeightDtype,
     &kMatmulSize,

@@ -1,0 +1,321 @@
+#include "torch/npu_ops/attention/core.h"
+
+#include <ATen/ops/bmm.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/ones_like.h>
+#include <ATen/ops/zeros_like.h>
+
+#include <cmath>
+#include <limits>
+
+#include "ops/dropout/dropout.h"
+#include "runtime/devices.h"
+#include "torch/npu_ops/attention/tile.h"
+#include "torch/npu_ops/torch_call.h"
+
+namespace anynpu::backend::attention {
+namespace {
+
+constexpr double kLargest = std::numeric_limits<float>::max();
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+// The part of these rows of the tile that the band touches.
+std::optional<Tile> visible_part(Tile tile, Range rows) {
+  const int64_t row = std::max(rows.begin, -tile.band.high);
+  const int64_t row_end = std::min(rows.end(), tile.keys.size - tile.band.low);
+  const int64_t key = std::max<int64_t>(0, row + tile.band.low);
+  const int64_t key_end = std::min(tile.keys.size, row_end + tile.band.high);
+  if (row >= row_end || key >= key_end || tile.items.size == 0) return std::nullopt;
+
+  tile.rows = {tile.rows.begin + row, row_end - row};
+  tile.keys = {tile.keys.begin + key, key_end - key};
+  tile.band = tile.band.shifted(row - key);
+  tile.first_row += row;
+  tile.first_key += key;
+  return tile;
+}
+
+std::vector<Tile> tiles_of(const Problem& problem) {
+  std::vector<Tile> tiles;
+  Tile tile;
+  for (const Sequence& sequence : problem.sequences) {
+    static_cast<Sequence&>(tile) = tile.whole = sequence;
+    const auto [items, rows, keys] = sequence;
+    tile.band = problem.band.shifted(problem.band_ends_at_last_key ? keys.size - rows.size : 0);
+    if (const auto part = visible_part(tile, {0, rows.size})) tiles.push_back(*part);
+    tile.first_sequence += items.size;
+    tile.first_bit += items.size * problem.query.size(1) * rows.size * keys.size;
+  }
+  return tiles;
+}
+
+// Splits the tiles by item and by row, until their scores take a bounded amount of memory.
+std::vector<Tile> blocks_of(const std::vector<Tile>& tiles, int64_t heads) {
+  const int64_t budget = engine_kind() == EngineKind::kHost ? 1 << 21 : 1 << 25;
+  std::vector<Tile> blocks;
+  for (const Tile& tile : tiles) {
+    const int64_t rows = std::max<int64_t>(budget / (heads * tile.keys.size), 16);
+    const int64_t items = std::max<int64_t>(rows / tile.rows.size, 1);
+    for (int64_t item = 0; item < tile.items.size; item += items) {
+      Tile some = tile;
+      some.items = {tile.items.begin + item, std::min(items, tile.items.size - item)};
+      some.first_sequence += item;
+      for (int64_t row = 0; row < tile.rows.size; row += rows) {
+        blocks.push_back(*visible_part(some, {row, std::min(rows, tile.rows.size - row)}));
+      }
+    }
+  }
+  return blocks;
+}
+
+at::Tensor as_float(const at::Tensor& tensor) {
+  return tensor.to(at::kFloat, /*non_blocking=*/false, /*copy=*/false, at::MemoryFormat::Contiguous)
+      .contiguous();
+}
+
+// The tile's part of a tensor with the axes of Problem::hidden.
+at::Tensor scores_of(const Tile& tile, at::Tensor tensor) {
+  if (tensor.size(0) > 1) tensor = tensor.narrow(0, tile.first_sequence, tile.items.size);
+  if (tensor.size(2) > 1) tensor = tensor.narrow(2, tile.first_row, tile.rows.size);
+  return tensor.narrow(3, tile.first_key, tile.keys.size);
+}
+
+// Attention in float32 from plain operators, one block of scores at a time. It takes any problem.
+class Blockwise {
+ public:
+  explicit Blockwise(const Problem& problem)
+      : problem_(problem), key_(as_float(problem.key)), kv_heads_(key_.size(1)) {}
+
+  // [items, N, rows, keys], with -inf where a key is hidden.
+  at::Tensor scores(const Tile& block) const {
+    at::Tensor scores = times(as_float(block.rows_of(problem_.query)), block.keys_of(key_).mT());
+    scores.mul_(problem_.scale);
+    if (problem_.bias.defined()) scores.add_(scores_of(block, problem_.bias), problem_.bias_scale);
+    if (problem_.hidden.defined()) {
+      scores.masked_fill_(scores_of(block, problem_.hidden), -kInfinity);
+    }
+    const auto wall = [&] {
+      return scores.new_full({block.rows.size, block.keys.size}, -kInfinity);
+    };
+    if (block.cut_above()) scores.add_(wall().triu_(block.band.high + 1));
+    if (block.cut_below()) scores.add_(wall().tril_(block.band.low - 1));
+    return scores;
+  }
+
+  void forward(const std::vector<Tile>& blocks, const Result& result) const {
+    const at::Tensor value = as_float(problem_.value);
+    for (const Tile& block : blocks) {
+      const at::Tensor weights = scores(block);
+      const at::Tensor max = weights.amax(-1, /*keepdim=*/true).clamp_min_(-kLargest);
+      const at::Tensor sum = weights.sub_(max).exp_().sum(-1, /*keepdim=*/true);
+      sum.masked_fill_(sum.eq(0), kLargest);
+      if (problem_.dropout_mask.defined()) weights.mul_(dropout_factors(block));
+      block.rows_of(result.out).copy_(times(weights, block.keys_of(value)).div_(sum));
+      block.rows_of(result.statistics.max).copy_(max.squeeze(-1));
+      block.rows_of(result.statistics.sum).copy_(sum.squeeze(-1));
+    }
+  }
+
+  // `delta` is the sum of grad * out over each row.
+  Gradients backward(const std::vector<Tile>& blocks, const Statistics& statistics,
+                     const at::Tensor& grad, const at::Tensor& delta) const {
+    const at::Tensor value = as_float(problem_.value);
+    Gradients grads{at::zeros_like(problem_.query), at::zeros_like(key_), at::zeros_like(value)};
+    if (problem_.bias.defined()) grads.bias = at::zeros_like(problem_.bias, at::kFloat);
+
+    for (const Tile& block : blocks) {
+      const auto column = [&](const at::Tensor& rows) { return block.rows_of(rows).unsqueeze(-1); };
+      const at::Tensor weights =
+          scores(block).sub_(column(statistics.max)).exp_().div_(column(statistics.sum));
+      const at::Tensor dy = as_float(block.rows_of(grad));
+      const at::Tensor score_grad = times(dy, block.keys_of(value).mT());
+      at::Tensor kept = weights;
+      if (problem_.dropout_mask.defined()) {
+        kept = dropout_factors(block);
+        score_grad.mul_(kept);
+        kept.mul_(weights);
+      }
+      score_grad.sub_(column(delta)).mul_(weights);
+
+      const at::Tensor query = as_float(block.rows_of(problem_.query));
+      block.rows_of(grads.query).copy_(times(score_grad, block.keys_of(key_)).mul_(problem_.scale));
+      block.keys_of(grads.key).add_(summed_over_rows(score_grad, query), problem_.scale);
+      block.keys_of(grads.value).add_(summed_over_rows(kept, dy));
+      if (grads.bias.defined()) {
+        const at::Tensor part = scores_of(block, grads.bias);
+        part.add_(score_grad.sum_to_size(part.sizes()), problem_.bias_scale);
+      }
+    }
+    const c10::ScalarType dtype = problem_.query.scalar_type();
+    return {grads.query, grads.key.to(dtype), grads.value.to(dtype),
+            grads.bias.defined() ? grads.bias.to(dtype) : at::Tensor()};
+  }
+
+ private:
+  // The query heads that share a KV head become more rows, so keys are never repeated.
+  at::Tensor grouped(const at::Tensor& rows) const {
+    return rows.reshape({rows.size(0) * kv_heads_, -1, rows.size(3)});
+  }
+
+  // [items, N, rows, X] by [items, Nkv, X, Y].
+  at::Tensor times(const at::Tensor& rows, const at::Tensor& matrices) const {
+    return at::bmm(grouped(rows), matrices.flatten(0, 1))
+        .view({rows.size(0), rows.size(1), rows.size(2), -1});
+  }
+
+  // [items, N, rows, keys] and [items, N, rows, D] give [items, Nkv, keys, D].
+  at::Tensor summed_over_rows(const at::Tensor& scores, const at::Tensor& rows) const {
+    return at::bmm(grouped(scores).mT(), grouped(rows)).unflatten(0, {-1, kv_heads_});
+  }
+
+  at::Tensor dropout_factors(const Tile& block) const {
+    const int64_t heads = problem_.query.size(1);
+    const int64_t row_step = block.whole.keys.size;
+    const int64_t head_step = block.whole.rows.size * row_step;
+    const int64_t first = block.first_bit +
+                          (block.items.begin - block.whole.items.begin) * heads * head_step +
+                          block.first_row * row_step + block.first_key;
+    TorchCall call("npu_fusion_attention", "query", problem_.query);
+    ops::Tensor factors;
+    ops::dropout_factors(call, call.input("dropout_mask", problem_.dropout_mask), first,
+                         {head_step, row_step},
+                         {block.items.size * heads, block.rows.size, block.keys.size},
+                         static_cast<float>(1 / problem_.keep_prob), factors);
+    return call.result(factors).unflatten(0, {-1, heads});
+  }
+
+  const Problem& problem_;
+  at::Tensor key_;
+  int64_t kv_heads_;
+};
+
+Result without_keys(const Problem& problem) {
+  const at::Tensor& query = problem.query;
+  const c10::IntArrayRef rows = query.sizes().slice(0, 3);
+  const auto filled = [&](double value) { return query.new_full(rows, value, at::kFloat); };
+  // Most layouts have the heads inside the tokens.
+  return {
+      .out = query.new_zeros({rows[0], rows[2], rows[1], problem.value.size(3)}).transpose(1, 2),
+      .statistics = {filled(-kLargest), filled(kLargest)}};
+}
+
+bool covers(const Tile& tile, Range tokens, const at::Tensor& tensor) {
+  return tile.items.size == tensor.size(0) && tokens.size == tensor.size(2);
+}
+
+// Calls launch(span, tiles) for each kernel launch.
+template <class Launch>
+void for_each_launch(const fused::Plan& plan, const std::vector<Tile>& tiles,
+                     const Launch& launch) {
+  if (plan.packed) return launch(*plan.packed, std::span(tiles));
+  for (const Tile& tile : tiles) launch(tile, std::span(&tile, 1));
+}
+
+Result fused_forward(const Problem& problem, const std::vector<Tile>& tiles,
+                     const fused::Plan& plan) {
+  Result result;
+  for_each_launch(plan, tiles, [&](const Tile& span, std::span<const Tile> parts) {
+    const auto [out, logsumexp] = fused::forward(plan.kernel, problem, span, parts);
+    if (covers(span, span.rows, problem.query)) {
+      result = {out, {logsumexp, at::ones_like(logsumexp)}};
+      return;
+    }
+    if (!result.out.defined()) result = without_keys(problem);
+    span.rows_of(result.out).copy_(out);
+    span.rows_of(result.statistics.max).copy_(logsumexp);
+    span.rows_of(result.statistics.sum).fill_(1);
+  });
+  result.max_is_exact = false;
+  return result;
+}
+
+Gradients fused_backward(const Problem& problem, const std::vector<Tile>& tiles,
+                         const fused::Plan& plan, const fused::Output& output,
+                         const at::Tensor& grad) {
+  Gradients grads;
+  for_each_launch(plan, tiles, [&](const Tile& span, std::span<const Tile> parts) {
+    const Gradients part = fused::backward(
+        plan.kernel, problem, span, parts,
+        {span.rows_of(output.out), span.rows_of(output.logsumexp)}, span.rows_of(grad));
+    if (covers(span, span.rows, problem.query) && covers(span, span.keys, problem.key)) {
+      grads = part;
+      return;
+    }
+    if (!grads.query.defined()) {
+      grads = {at::zeros_like(problem.query), at::zeros_like(problem.key),
+               at::zeros_like(problem.value)};
+    }
+    span.rows_of(grads.query).copy_(part.query);
+    span.keys_of(grads.key).copy_(part.key);
+    span.keys_of(grads.value).copy_(part.value);
+  });
+  return grads;
+}
+
+at::Tensor sink_of(const Problem& problem) { return problem.sink.to(at::kFloat).view({-1, 1}); }
+
+// The sink takes its share of each row's weight.
+void add_sink(const Problem& problem, Result& result) {
+  const at::Tensor sink = sink_of(problem);
+  const at::Tensor max = result.statistics.max.maximum(sink);
+  const at::Tensor keys = result.statistics.max.sub(max).exp_().mul_(result.statistics.sum);
+  const at::Tensor sum = sink.sub(max).exp_().add_(keys);
+  result.out.mul_(keys.div_(sum).unsqueeze(-1));
+  result.statistics = {max, sum};
+}
+
+}  // namespace
+
+Result forward(const Problem& problem) {
+  const std::vector<Tile> tiles = tiles_of(problem);
+  Result result;
+  if (const auto plan = fused::plan(problem, tiles, /*for_backward=*/false)) {
+    result = fused_forward(problem, tiles, *plan);
+  } else {
+    result = without_keys(problem);
+    Blockwise(problem).forward(blocks_of(tiles, problem.query.size(1)), result);
+  }
+  if (problem.sink.defined()) add_sink(problem, result);
+  return result;
+}
+
+Statistics with_exact_max(const Problem& problem, const Statistics& statistics) {
+  const Blockwise blockwise(problem);
+  at::Tensor max = statistics.max.clone();
+  for (const Tile& block : blocks_of(tiles_of(problem), problem.query.size(1))) {
+    block.rows_of(max).copy_(blockwise.scores(block).amax(-1));
+  }
+  if (problem.sink.defined()) max = max.maximum(sink_of(problem));
+
+  // The bounds of any row's maximum. They matter only if the inputs have been overwritten since.
+  const double spread = std::log1p(static_cast<double>(problem.key.size(2)));
+  max = max.fmin(statistics.max).fmax(statistics.max.sub(spread));
+  return {max, statistics.max.sub(max).exp_().mul_(statistics.sum)};
+}
+
+Gradients backward(const Problem& problem, const at::Tensor& out, const Statistics& statistics,
+                   const at::Tensor& grad) {
+  const std::vector<Tile> tiles = tiles_of(problem);
+  const auto plan = fused::plan(problem, tiles, /*for_backward=*/true);
+  const at::Tensor delta =
+      !plan || problem.sink.defined() ? grad.to(at::kFloat).mul(out).sum(-1) : at::Tensor();
+
+  Gradients grads = plan
+                        ? fused_backward(problem, tiles, *plan, {out, statistics.logsumexp()}, grad)
+                        : Blockwise(problem).backward(blocks_of(tiles, problem.query.size(1)),
+                                                      statistics, grad, delta);
+  if (problem.sink.defined()) {
+    const at::Tensor share = sink_of(problem).sub(statistics.max).exp_().div_(statistics.sum);
+    grads.sink = share.mul_(delta).sum(c10::IntArrayRef{0, 2}).neg_();
+  }
+  return grads;
+}
+
+at::Tensor upload(c10::IntArrayRef values, c10::ScalarType dtype, const at::Tensor& like) {
+  const at::Tensor host = at::from_blob(const_cast<int64_t*>(values.data()),
+                                        {static_cast<int64_t>(values.size())}, at::kLong);
+  return host.to(dtype, /*non_blocking=*/false, /*copy=*/true)
+      .to(like.device(), /*non_blocking=*/true);
+}
+
+}  // namespace anynpu::backend::attention

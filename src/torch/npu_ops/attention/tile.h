@@ -1,0 +1,63 @@
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "torch/npu_ops/attention/core.h"
+
+// How the core divides a problem, and hands the parts to PyTorch's kernels.
+namespace anynpu::backend::attention {
+
+// A rectangle of one Sequence's scores, in which every row and every key is inside the band.
+struct Tile : Sequence {
+  Band band;  // Counted from the tile's own corner.
+
+  // Where the tile starts on the axes of Problem::hidden.
+  int64_t first_sequence = 0;
+  int64_t first_row = 0;
+  int64_t first_key = 0;
+
+  Sequence whole;
+  int64_t first_bit = 0;  // Of `whole`, in the dropout mask.
+
+  bool cut_below() const { return band.low > 1 - rows.size; }
+  bool cut_above() const { return band.high < keys.size - 1; }
+
+  // The tile's part of a tensor whose axes start with [B, N, Sq], or with [B, Nkv, Skv].
+  at::Tensor rows_of(const at::Tensor& tensor) const { return part_of(tensor, rows); }
+  at::Tensor keys_of(const at::Tensor& tensor) const { return part_of(tensor, keys); }
+
+ private:
+  at::Tensor part_of(const at::Tensor& tensor, Range tokens) const {
+    if (items.size == tensor.size(0) && tokens.size == tensor.size(2)) return tensor;
+    return tensor.narrow(0, items.begin, items.size).narrow(2, tokens.begin, tokens.size);
+  }
+};
+
+// The engine's flash and memory-efficient kernels. They compute one tile, or on a GPU several
+// that follow each other along the tokens. The results cover just those tiles.
+namespace fused {
+
+enum class Kernel : uint8_t { kHostFlash, kFlash, kCudnn, kEfficient };
+
+struct Plan {
+  Kernel kernel;
+  std::optional<Tile> packed;  // The union of the tiles, if one launch takes them all.
+};
+
+// Nothing if no kernel can take every one of the tiles.
+std::optional<Plan> plan(const Problem& problem, std::span<const Tile> tiles, bool for_backward);
+
+struct Output {
+  at::Tensor out;
+  at::Tensor logsumexp;
+};
+
+// `span` is the single tile, or Plan::packed.
+Output forward(Kernel kernel, const Problem& problem, const Tile& span,
+               std::span<const Tile> tiles);
+Gradients backward(Kernel kernel, const Problem& problem, const Tile& span,
+                   std::span<const Tile> tiles, const Output& output, const at::Tensor& grad);
+
+}  // namespace fused
+}  // namespace anynpu::backend::attention
