@@ -24,7 +24,8 @@ ifneq ($(shell command -v ccache),)
   export CMAKE_CUDA_COMPILER_LAUNCHER := ccache
 endif
 
-.PHONY: demo test test-python test-cpp test-install tsan asan fuzz bench build lint format docs clean
+.PHONY: demo test test-python test-cpp test-install test-clients tsan asan fuzz bench build \
+    lint format docs clean
 
 demo: build
 	$(python) examples/train_moe.py
@@ -34,8 +35,13 @@ test: test-cpp test-install test-python
 test-python: build
 	$(python) -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
 
+# Unchanged third-party libraries on npu.
+test-clients: build $(if $(OFFLINE),,.venv/requirements-clients.txt)
+	$(python) -m pytest tests/clients $(PYTEST_ARGS)
+
 bench: build
 	$(python) benchmarks/moe.py
+	$(python) benchmarks/attention.py
 	$(python) benchmarks/copies.py
 
 build: $(environment)
@@ -86,6 +92,6 @@ clean:
 	$(python) -m pip install --quiet "$(TORCH)" -r $<
 	cp $< $@
 
-.venv/requirements-lint.txt: requirements-lint.txt | $(environment)
+.venv/requirements-%.txt: requirements-%.txt | $(environment)
 	$(python) -m pip install --quiet -r $<
 	cp $< $@

@@ -21,5 +21,13 @@ def home() -> Path:
 
 def version() -> str:
     """Return the CANN release whose interface the tree follows."""
-    lines = (home() / _INSTALL_INFO).read_text().splitlines()
-    return dict(line.split("=", 1) for line in lines)["version"]
+    return _fields(_INSTALL_INFO)["version"]
+
+
+def driver_version() -> str:
+    """Return the release of the driver that goes with it."""
+    return _fields("driver/version.info")["Version"]
+
+
+def _fields(name: str) -> dict[str, str]:
+    return dict(line.split("=", 1) for line in (home() / name).read_text().splitlines())

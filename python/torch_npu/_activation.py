@@ -5,6 +5,7 @@ import sys
 
 import torch
 
+from anynpu import _cann
 from torch_npu import _C, _patches, _warnings, npu
 from torch_npu.utils import _error_code
 
@@ -14,6 +15,7 @@ def activate() -> None:
     torch.utils.rename_privateuse1_backend("npu")
     torch._register_device_module("npu", npu)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    torch.version.cann = _cann.version()  # type: ignore[attr-defined]
 
     # So that `import torch.npu.amp` finds the module that is already loaded.
     for name, module in list(sys.modules.items()):
