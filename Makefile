@@ -43,6 +43,7 @@ bench: build
 	$(python) benchmarks/moe.py
 	$(python) benchmarks/attention.py
 	$(python) benchmarks/copies.py
+	$(python) benchmarks/fused.py
 
 build: $(environment)
 	CMAKE_ARGS="-DANYNPU_WERROR=ON $(CMAKE_ARGS)" $(python) -m pip install --quiet \

@@ -22,6 +22,33 @@ inline constexpr Rule kUseAfterFork{
     "A forked child cannot use the device once its parent has.",
     "To use NPU with multiprocessing, you must use the 'spawn' start method."};
 
+inline constexpr Rule kRotaryShape{
+    "rotary-shape", kAllFamilies, RuleBasis::kManual,
+    "Rotary embeddings take a head size below 896, and cos and sin of one shape with the rank of "
+    "x.",
+    "Give cos and sin every axis of x, with size 1 where they are shared."};
+
+inline constexpr Rule kRotaryPosEmbForm{"rotary-pos-emb-form", kA2 | kA3, RuleBasis::kManual,
+                                        "`npu_apply_rotary_pos_emb` takes the layouts BSND and "
+                                        "TND, the mode half, and a head size of 64 or 128.",
+                                        "Use npu_rotary_mul."};
+
+inline constexpr Rule kRotateMatrixGrad{
+    "rotate-matrix-grad", kAllFamilies, RuleBasis::kKnown,
+    "The gradient of `npu_rotary_mul` follows `rotary_mode`, even if a `rotate` matrix is given.",
+    "Pass the rotary_mode that the matrix stands for."};
+
+inline constexpr Rule kLatentAttentionShape{"latent-attention-shape", kAllFamilies,
+                                            RuleBasis::kManual,
+                                            "`npu_interleave_rope` and `npu_kv_rmsnorm_rope_cache` "
+                                            "rotate 64 values, and the latter normalises 512.",
+                                            "Use npu_rms_norm and npu_rotary_mul."};
+
+inline constexpr Rule kDynamicQuantForm{
+    "dynamic-quant-form", kA2 | kA3, RuleBasis::kManual,
+    "`npu_dynamic_quant` takes float16 or bfloat16 input, and only the `quant_mode` pertoken.",
+    "Cast the input, and bring the values that share a scale to the last axis."};
+
 inline constexpr Rule kMoeEmptyTensor{
     "moe-empty-tensor", kAllFamilies, RuleBasis::kManual,
     "Most MoE operators do not take a tensor without elements, as on a rank that got no tokens.",
@@ -103,6 +130,11 @@ inline constexpr std::array kAll{
     &kAttentionMaskShape,
     &kAttentionSize,
     &kAttentionBiasGradient,
+    &kRotaryShape,
+    &kRotaryPosEmbForm,
+    &kRotateMatrixGrad,
+    &kLatentAttentionShape,
+    &kDynamicQuantForm,
     &kMoeEmptyTensor,
     &kMoeWeightDtype,
     &kMatmulSize,

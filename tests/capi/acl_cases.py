@@ -282,3 +282,58 @@ class Cases:
         moved = self.like(tokens, self.T, self.H), self.like(scales, self.T)
         outputs = *moved, self.ints_out(self.T), self.out(self.E, dtype=kind)
         return tokens, Array.of(kind, counts.reshape(ranks, self.E)), scales, 1, 0, *outputs
+
+    def normalized(self):
+        """Return x and gamma, and the outputs y and rstd."""
+        gamma = self.floats(self.H, dtype=self.pick(self.F, "float32"))
+        rstd = self.out(self.T, 1, dtype="float32", exact=False)
+        return self.floats(self.T, self.H), gamma, self.out(self.T, self.H, exact=False), rstd
+
+    def RmsNorm(self):
+        x, gamma, y, rstd = self.normalized()
+        return x, gamma, 1e-6, y, rstd
+
+    def AddRmsNorm(self):
+        x, gamma, y, rstd = self.normalized()
+        return x, self.floats(self.T, self.H), gamma, 1e-6, y, rstd, self.out(self.T, self.H)
+
+    def RmsNormGrad(self):
+        x, gamma, dx, _ = self.normalized()
+        rstd = self.floats(self.T, 1, dtype="float32")
+        dgamma = self.out(self.H, dtype="float32", exact=False)
+        return self.floats(self.T, self.H), x, rstd, gamma, dx, dgamma
+
+    def halves(self):
+        """Return x, and the axis to split so that a half is [T, H]."""
+        dim = self.pick(0, -1)
+        return self.floats(*[(2 * self.T, self.H), (self.T, 2 * self.H)][dim]), dim
+
+    def SwiGlu(self):
+        return *self.halves(), self.out(self.T, self.H, exact=False)
+
+    def SwiGluGrad(self):
+        x, dim = self.halves()
+        return self.floats(self.T, self.H), x, dim, self.out(*x.bits.shape, exact=False)
+
+    def rotated(self):
+        """Return the shapes of x and of its angles."""
+        shape = 2, min(self.T, 100), self.K, self.pick(2, 22, 64, 128)
+        return shape, (*(self.pick(1, size) for size in shape[:3]), shape[3])
+
+    def RotaryPositionEmbedding(self):
+        shape, angles = self.rotated()
+        inputs = self.floats(*shape), self.floats(*angles), self.floats(*angles)
+        return *inputs, self.pick(0, 1), self.out(*shape)
+
+    def RotaryPositionEmbeddingGrad(self):
+        shape, angles = self.rotated()
+        inputs = self.floats(*shape), self.floats(*angles), self.floats(*angles)
+        x = self.maybe(self.floats(*shape))
+        outputs = self.out(*shape), self.like(x, *angles), self.like(x, *angles)
+        return *inputs, x, self.pick(0, 1), *outputs
+
+    def DynamicQuant(self):
+        dtype = self.pick("float16", "bfloat16")
+        smooth = self.maybe(self.floats(self.H, dtype=dtype))
+        outputs = self.out(self.T, self.H, dtype="int8"), self.out(self.T, dtype="float32")
+        return self.floats(self.T, self.H, dtype=dtype), smooth, *outputs

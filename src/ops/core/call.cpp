@@ -20,6 +20,12 @@ void Call::check_dtype(std::string_view argument, const Tensor& tensor,
   fail(ErrorCode::kType, argument, " must be ", names, ", got ", tensor.dtype);
 }
 
+void Call::check_weights(std::string_view argument, const Tensor& weights,
+                         const Tensor& values) const {
+  if (values.dtype == DType::kFloat32) return check_dtype(argument, weights, {values.dtype});
+  check_dtype(argument, weights, {values.dtype, DType::kFloat32});
+}
+
 void Call::check_rank(std::string_view argument, const Tensor& tensor, int rank) const {
   check_present(*this, argument, tensor);
   if (tensor.shape.rank() == rank) return;

@@ -54,6 +54,8 @@ class ANYNPU_API Call {
   // ErrorCode::kPointer if absent, kType if of another dtype.
   void check_dtype(std::string_view argument, const Tensor& tensor,
                    std::initializer_list<DType> allowed) const;
+  // Likewise for weights that must be float32 or have the dtype of the `values` that they scale.
+  void check_weights(std::string_view argument, const Tensor& weights, const Tensor& values) const;
   // ErrorCode::kPointer if absent, a ShapeError otherwise.
   void check_rank(std::string_view argument, const Tensor& tensor, int rank) const;
   void check_shape(std::string_view argument, const Tensor& tensor, const Shape& shape) const;

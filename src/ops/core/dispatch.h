@@ -18,6 +18,15 @@ decltype(auto) dispatch_float(DType dtype, const Body& body) {
   }
 }
 
+// Calls `body.operator()<T, W>()`, for values and weights that are of their dtype or float32.
+template <class Body>
+void dispatch_weighted(DType values, DType weights, const Body& body) {
+  dispatch_float(values, [&]<class T>() {
+    if (weights == values) return body.template operator()<T, T>();
+    body.template operator()<T, float>();
+  });
+}
+
 // An array whose dtype is looked up at each access. This suits side tensors (weights, ids), which
 // are read too seldom to be worth a template parameter. A null array is an absent one.
 struct FloatArray {

@@ -36,6 +36,12 @@ Shape::Shape(std::span<const int64_t> sizes) {
   }
 }
 
+Shape Shape::with_size(int axis, int64_t size) const {
+  std::array<int64_t, kMaxRank> sizes = sizes_;
+  sizes[axis < 0 ? axis + rank_ : axis] = size;
+  return Shape(std::span(sizes).first(rank_));
+}
+
 std::ostream& operator<<(std::ostream& out, const Shape& shape) {
   out << '[';
   for (int axis = 0; axis < shape.rank(); ++axis) out << (axis > 0 ? ", " : "") << shape[axis];

@@ -26,6 +26,7 @@ class ANYNPU_API Shape {
   std::span<const int64_t> sizes() const { return {sizes_.data(), static_cast<size_t>(rank_)}; }
   // A negative axis counts from the end.
   int64_t operator[](int axis) const { return sizes_[axis < 0 ? axis + rank_ : axis]; }
+  Shape with_size(int axis, int64_t size) const;
 
   bool operator==(const Shape&) const = default;
 

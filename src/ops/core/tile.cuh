@@ -4,7 +4,7 @@
 #include <type_traits>
 
 #include "ops/core/grid.cuh"
-#include "ops/core/half.h"
+#include "ops/core/pack.cuh"
 
 namespace anynpu::ops {
 
@@ -42,9 +42,9 @@ class Tile {
     if constexpr (kAligned) {
       const uint4& pack = units_[i / kPackSize];
       const uint32_t words[] = {pack.x, pack.y, pack.z, pack.w};
-      return widen(words[i % kPackSize / kPerWord], i % kPerWord);
+      return widen<T>(words[i % kPackSize / kPerWord], i % kPerWord);
     } else {
-      return widen(units_[i], 0);
+      return widen<T>(units_[i], 0);
     }
   }
 
@@ -58,7 +58,7 @@ class Tile {
       if (i * kWarpSize >= left) continue;
       if constexpr (kAligned) {
         const auto word = [&](int w) {
-          return narrow(value(i + w * kPerWord), value(i + (w + 1) * kPerWord - 1));
+          return narrow<T>(value(i + w * kPerWord), value(i + (w + 1) * kPerWord - 1));
         };
         *reinterpret_cast<uint4*>(to + i * kWarpSize) = {word(0), word(1), word(2), word(3)};
       } else {
@@ -72,26 +72,6 @@ class Tile {
   static constexpr int kPerWord = 4 / sizeof(T);
   using Register = std::conditional_t<kAligned, uint4, uint32_t>;
   using Unit = std::conditional_t<kAligned || kPerWord == 1, Register, uint16_t>;
-
-  __device__ static float widen(uint32_t word, int half) {
-    if constexpr (std::is_same_v<T, BFloat16>) {
-      return __uint_as_float(half == 0 ? word << 16 : word & 0xFFFF0000);
-    } else if constexpr (std::is_same_v<T, Float16>) {
-      return __half2float(__ushort_as_half(static_cast<uint16_t>(word >> (16 * half))));
-    } else {
-      return __uint_as_float(word);
-    }
-  }
-
-  __device__ static uint32_t narrow(float low, float high) {
-    if constexpr (std::is_same_v<T, BFloat16>) {
-      return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
-    } else if constexpr (std::is_same_v<T, Float16>) {
-      return bit_cast<uint32_t>(__floats2half2_rn(low, high));
-    } else {
-      return __float_as_uint(low);
-    }
-  }
 
   Register units_[kSize / kStep];
 };

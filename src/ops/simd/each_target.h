@@ -66,21 +66,21 @@ namespace anynpu::ops::simd::avx512 {
 }  // namespace anynpu::ops::simd::avx512
 ANYNPU_SIMD_END
 
-#define ANYNPU_SIMD_TARGETS(function)                                               \
-  std::array {                                                                      \
-    &::anynpu::ops::simd::baseline::function, &::anynpu::ops::simd::avx2::function, \
-        &::anynpu::ops::simd::avx512::function                                      \
+#define ANYNPU_SIMD_TARGETS(...)                                                          \
+  std::array {                                                                            \
+    &::anynpu::ops::simd::baseline::__VA_ARGS__, &::anynpu::ops::simd::avx2::__VA_ARGS__, \
+        &::anynpu::ops::simd::avx512::__VA_ARGS__                                         \
   }
 
 #else
 
-#define ANYNPU_SIMD_TARGETS(function) \
-  std::array { &::anynpu::ops::simd::baseline::function }
+#define ANYNPU_SIMD_TARGETS(...) \
+  std::array { &::anynpu::ops::simd::baseline::__VA_ARGS__ }
 
 #endif
 
 // NOLINTEND(bugprone-suspicious-include, readability-duplicate-include)
 
-// The source's `function` as compiled for simd::target().
-#define ANYNPU_SIMD_SELECT(function) \
-  ANYNPU_SIMD_TARGETS(function)[static_cast<size_t>(::anynpu::ops::simd::target())]
+// A function of the source, as compiled for simd::target().
+#define ANYNPU_SIMD_SELECT(...) \
+  ANYNPU_SIMD_TARGETS(__VA_ARGS__)[static_cast<size_t>(::anynpu::ops::simd::target())]

@@ -155,10 +155,48 @@ inline void store_pair(T* to, const Pair& pair, int64_t count) {
   std::copy_n(padded, count, to);
 }
 
+// Likewise for a single vector, whose lanes are in the same order for every type.
+template <class T>
+inline Floats load(const T* from, int64_t count) {
+  if (count >= kLanes) return load(from);
+  T padded[kLanes] = {};
+  std::copy_n(from, count, padded);
+  return load(padded);
+}
+template <class T>
+inline void store(T* to, Floats values, int64_t count) {
+  if (count >= kLanes) return store(to, values);
+  T padded[kLanes];
+  store(padded, values);
+  std::copy_n(padded, count, to);
+}
+
 inline float sum_lanes(Floats values) {
   float sum = 0;
   for (int lane = 0; lane < kLanes; ++lane) sum += values[lane];
   return sum;
+}
+
+// Calls `step(column, count)` for each vector of a row. Only the last has fewer than kLanes
+// columns.
+template <class Step>
+[[gnu::flatten]] inline void for_each_vector(int64_t width, const Step& step) {
+  int64_t column = 0;
+  for (; column + kLanes <= width; column += kLanes) step(column, kLanes);
+  if (column < width) step(column, width - column);
+}
+
+// Adds up what `term(column, count)` gives for each vector of a row, in four independent chains.
+template <class Term>
+[[gnu::flatten]] inline float sum_vectors(int64_t width, const Term& term) {
+  Floats sums[4] = {};
+  int64_t done = 0;
+  for (; done + 4 * kLanes <= width; done += 4 * kLanes) {
+    for (int i = 0; i < 4; ++i) sums[i] += term(done + i * kLanes, kLanes);
+  }
+  for_each_vector(width - done,
+                  [&](int64_t column, int64_t count) { sums[0] += term(done + column, count); });
+  return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
 // Stores that spare the cache, and the read that an ordinary one would cause. Before another thread

@@ -6,10 +6,10 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
-#include <mutex>
 #include <vector>
 
 #include "torch/npu_ops/moe.h"
+#include "torch/npu_ops/operator.h"
 
 namespace anynpu::backend::moe {
 namespace {
@@ -20,27 +20,6 @@ using MaybeRange = at::OptionalSymIntArrayRef;
 using MaybeSymInt = std::optional<c10::SymInt>;
 using T = const Tensor&;
 using Maybe = const MaybeTensor&;
-
-// An operator, looked up on its first call.
-template <class Signature>
-class Operator {
- public:
-  constexpr explicit Operator(const char* name) noexcept : name_(name) {}
-
-  template <class... Arguments>
-  auto operator()(Arguments&&... arguments) const {
-    std::call_once(found_, [this] {
-      handle_ =
-          c10::Dispatcher::singleton().findSchemaOrThrow(name_, "").template typed<Signature>();
-    });
-    return handle_->call(std::forward<Arguments>(arguments)...);
-  }
-
- private:
-  const char* name_;
-  mutable std::once_flag found_;
-  mutable std::optional<c10::TypedOperatorHandle<Signature>> handle_;
-};
 
 const Operator<Tensors2(T, T, MaybeInt, bool)> kPermute("npu::npu_moe_token_permute");
 const Operator<Tensors3(T, T, Maybe, MaybeRange, MaybeSymInt, bool)> kPermuteEp(
@@ -67,10 +46,6 @@ const Operator<Tensors3(T, int64_t, Maybe, Maybe, Maybe, int64_t, int64_t, int64
 
 MaybeTensor maybe(const Tensor& tensor) {
   return tensor.defined() ? MaybeTensor(tensor) : std::nullopt;
-}
-
-bool tracked(const Tensor& tensor) {
-  return (tensor.requires_grad() && at::GradMode::is_enabled()) || tensor._fw_grad(0).defined();
 }
 
 // Every operator here is differentiable in some rows and some probs. A Rule's

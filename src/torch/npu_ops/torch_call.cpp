@@ -1,5 +1,6 @@
 #include "torch/npu_ops/torch_call.h"
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -64,6 +65,16 @@ c10::ScalarType to_scalar_type(DType dtype) {
   fail(ErrorCode::kType, "PyTorch has no ", dtype);
 }
 
+bool is_dense_within(const at::Tensor& tensor, int64_t axes) {
+  if (tensor.is_contiguous()) return true;
+  int64_t stride = 1;
+  for (int64_t axis = tensor.dim() - 1; axis >= 0 && axis >= tensor.dim() - axes; --axis) {
+    if (tensor.size(axis) != 1 && tensor.stride(axis) != stride) return false;
+    stride *= tensor.size(axis);
+  }
+  return true;
+}
+
 TorchCall::TorchCall(std::string_view name, std::string_view argument, const at::Tensor& tensor)
     : TorchCall(name, current_stream(npu_device_of(name, argument, tensor))) {}
 
@@ -80,7 +91,8 @@ void TorchCall::check_device(std::string_view argument, const at::Tensor& tensor
   }
 }
 
-ops::Tensor TorchCall::input(std::string_view argument, const at::Tensor& tensor) {
+ops::Tensor TorchCall::hold(std::string_view argument, const at::Tensor& tensor,
+                            int64_t dense_axes) {
   if (!tensor.defined()) return {};
   check_device(argument, tensor);
   const DType dtype = to_dtype(tensor.scalar_type());
@@ -90,10 +102,22 @@ ops::Tensor TorchCall::input(std::string_view argument, const at::Tensor& tensor
   }
   check_readable(name(), tensor);
   complete_deferred_write(tensor.storage());
-  const at::Tensor& dense = held_.emplace_back(Held{.tensor = tensor.contiguous()}).tensor;
+  held_.push_back({.tensor = is_dense_within(tensor, dense_axes) ? tensor : tensor.contiguous()});
+  const at::Tensor& dense = held_.back().tensor;
   return {.data = const_cast<void*>(dense.const_data_ptr()),
           .dtype = dtype,
           .shape = ops::Shape(std::span(dense.sizes().data(), dense.sizes().size()))};
+}
+
+ops::Strided TorchCall::strided(std::string_view argument, const at::Tensor& tensor,
+                                int64_t dense_axes) {
+  ops::Strided result(hold(argument, tensor, dense_axes));
+  if (tensor.defined()) std::ranges::copy(held_.back().tensor.strides(), result.strides.begin());
+  return result;
+}
+
+ops::Tensor TorchCall::input(std::string_view argument, const at::Tensor& tensor) {
+  return hold(argument, tensor, ops::Shape::kMaxRank);
 }
 
 ops::Tensor TorchCall::input(std::string_view argument, const MaybeTensor& tensor) {

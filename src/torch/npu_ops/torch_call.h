@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "ops/core/call.h"
+#include "ops/core/strided.h"
 #include "torch/maybe_tensor.h"
 
 namespace anynpu::backend {
@@ -17,6 +18,9 @@ int npu_device_of(std::string_view op, std::string_view argument, const at::Tens
 // DType::kUndefined for a dtype that Ascend does not have.
 ops::DType to_dtype(c10::ScalarType dtype);
 c10::ScalarType to_scalar_type(ops::DType dtype);
+
+// Whether the tensor's last `axes` axes are contiguous.
+bool is_dense_within(const at::Tensor& tensor, int64_t axes);
 
 // Runs one of our operators on PyTorch's tensors, on the current stream of their device:
 //
@@ -37,6 +41,8 @@ class TorchCall : public ops::Call {
   // Checks the device, and makes the tensor contiguous. An undefined one is absent.
   ops::Tensor input(std::string_view argument, const at::Tensor& tensor);
   ops::Tensor input(std::string_view argument, const MaybeTensor& tensor);
+  // Likewise, but leaves the tensor where it is if its last `dense_axes` axes are contiguous.
+  ops::Strided strided(std::string_view argument, const at::Tensor& tensor, int64_t dense_axes);
 
   // What output() made for this very object; undefined if the operator did not declare it.
   at::Tensor result(const ops::Tensor& output) const;
@@ -56,6 +62,7 @@ class TorchCall : public ops::Call {
 
   TorchCall(std::string_view name, Stream& stream) : Call(name, &stream), stream_(stream) {}
 
+  ops::Tensor hold(std::string_view argument, const at::Tensor& tensor, int64_t dense_axes);
   void* scratch_bytes(int64_t bytes) override;
 
   Stream& stream_;

@@ -2,8 +2,8 @@
 
 #include <vector>
 
+#include "ops/core/grain.h"
 #include "ops/core/team.h"
-#include "ops/moe/host/grain.h"
 #include "ops/moe/kernels/gate.h"
 #include "ops/moe/kernels/quantize.h"
 #include "runtime/host/parallel.h"

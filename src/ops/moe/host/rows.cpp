@@ -7,7 +7,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "ops/moe/host/grain.h"
+#include "ops/core/grain.h"
 #include "runtime/host/parallel.h"
 
 #define ANYNPU_SIMD_SOURCE "ops/moe/host/rows.inc"

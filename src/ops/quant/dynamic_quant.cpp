@@ -1,0 +1,68 @@
+#include "ops/quant/dynamic_quant.h"
+
+#include "ops/core/for_each.h"
+#include "ops/quant/kernels.h"
+
+namespace anynpu::ops {
+namespace {
+
+constexpr int64_t kInt4PerWord = 8;
+
+// Returns the number of groups.
+int64_t check_smoothing(const Call& call, const Tensor& x, const Tensor& smooth_scales,
+                        const Tensor& group_index) {
+  if (!smooth_scales.present()) {
+    call.check(!group_index.present(), "group_index needs smooth_scales");
+    return 1;
+  }
+  call.check_weights("smooth_scales", smooth_scales, x);
+  if (!group_index.present()) {
+    call.check_shape("smooth_scales", smooth_scales, {x.shape[-1]});
+    return 1;
+  }
+  call.check_dtype("group_index", group_index, {DType::kInt32});
+  call.check_rank("group_index", group_index, 1);
+  const int64_t groups = group_index.shape[0];
+  call.check(groups > 0, "group_index must not be empty");
+  call.check_shape("smooth_scales", smooth_scales, {groups, x.shape[-1]});
+  return groups;
+}
+
+}  // namespace
+
+void quantize_rows(Call& call, const Tensor& x, const Tensor& smooth_scales,
+                   const Tensor& group_index, bool int4, Tensor& y, Tensor& scale) {
+  call.check_dtype("x", x, kFloats);
+  const int rank = x.shape.rank();
+  call.check(rank > 1, "x must have at least 2 dimensions, got shape ", x.shape);
+  const int64_t width = x.shape[-1];
+  call.check(!int4 || width % kInt4PerWord == 0,
+             "for int4 the last axis of x must be a multiple of 8, got shape ", x.shape);
+  const int64_t groups = check_smoothing(call, x, smooth_scales, group_index);
+
+  call.output("y", y, int4 ? DType::kInt32 : DType::kInt8,
+              x.shape.with_size(-1, int4 ? width / kInt4PerWord : width));
+  call.output("scale", scale, DType::kFloat32, Shape(x.shape.sizes().first(rank - 1)));
+  int8_t* values = int4 ? call.scratch<int8_t>(x.shape.numel()) : y.as<int8_t>();
+  call.launch(DynamicQuant{.rows = scale.shape.numel(),
+                           .width = width,
+                           .dtype = x.dtype,
+                           .x = x.data,
+                           .smooth = {smooth_scales.data, smooth_scales.dtype},
+                           .groups = groups,
+                           .group_ends = group_index.as<int32_t>(),
+                           .largest = int4 ? 7.F : 127.F,
+                           .y = values,
+                           .scale = scale.as<float>()});
+  if (!int4) return;
+  call.launch(PackInt4{
+      .count = y.bytes(), .values = reinterpret_cast<uint8_t*>(values), .out = y.as<uint8_t>()});
+}
+
+void dynamic_quant(Call& call, const Tensor& x, const Tensor& smooth_scales, Tensor& y,
+                   Tensor& scale) {
+  call.check_dtype("x", x, {DType::kFloat16, DType::kBFloat16});
+  quantize_rows(call, x, smooth_scales, {}, /*int4=*/false, y, scale);
+}
+
+}  // namespace anynpu::ops

@@ -1,0 +1,137 @@
+#include "ops/rotary/rotary.h"
+
+#include "ops/core/for_each.h"
+#include "ops/rotary/kernels.h"
+#include "runtime/rule_table.h"
+
+namespace anynpu::ops {
+namespace {
+
+// Missing axes count as 1.
+Outer outer_sizes(const Shape& shape) {
+  const auto size = [&](int axis) { return -axis <= shape.rank() ? shape[axis] : 1; };
+  return {size(-4), size(-3), size(-2)};
+}
+
+RotaryRows rows_of(const Strided& strided) {
+  const Shape& shape = strided.tensor.shape;
+  const auto stride = [&](int axis) {
+    return -axis <= shape.rank() && shape[axis] > 1 ? strided.strides[shape.rank() + axis] : 0;
+  };
+  return {strided.tensor.data, {stride(-4), stride(-3), stride(-2)}};
+}
+
+int64_t pair_distance(int64_t width, RotaryMode mode) {
+  if (mode == RotaryMode::kInterleave) return 1;
+  return width / (mode == RotaryMode::kHalf ? 2 : 4);
+}
+
+void check_angle(const Call& call, std::string_view argument, const Tensor& angle,
+                 const Tensor& x) {
+  call.check_dtype(argument, angle, {x.dtype});
+  const int rank = angle.shape.rank();
+  bool fits = rank > 0 && rank <= x.shape.rank() && angle.shape[-1] == x.shape[-1];
+  for (int axis = -rank; fits && axis < -1; ++axis) {
+    fits = angle.shape[axis] == 1 || angle.shape[axis] == x.shape[axis];
+  }
+  call.check(fits, argument, " must have the last axis of x and broadcast to the others, got ",
+             argument, ' ', angle.shape, " and x ", x.shape);
+}
+
+void launch(Call& call, const Strided& x, const Angles& angles, const Strided& out, bool backward) {
+  const Shape& shape = x.tensor.shape;
+  if (shape.numel() == 0) return;
+  call.launch(Rotate{.sizes = outer_sizes(shape),
+                     .width = shape[-1],
+                     .distance = pair_distance(shape[-1], angles.mode),
+                     .backward = backward,
+                     .dtype = x.tensor.dtype,
+                     .x = rows_of(x),
+                     .cos = rows_of(angles.cos),
+                     .sin = rows_of(angles.sin),
+                     .out = rows_of(out)});
+}
+
+void launch_angle_grad(Call& call, const Strided& dy, const Strided& x, int64_t distance,
+                       const Tensor& out) {
+  const Outer sizes = outer_sizes(out.shape);
+  Outer repeats = outer_sizes(x.tensor.shape);
+  for (size_t axis = 0; axis < sizes.size(); ++axis) {
+    if (sizes[axis] != 1) repeats[axis] = 1;
+  }
+  call.launch(AngleGrad{.count = out.shape.numel(),
+                        .sizes = sizes,
+                        .repeats = repeats,
+                        .width = out.shape[-1],
+                        .distance = distance,
+                        .dy = rows_of(dy),
+                        .x = rows_of(x),
+                        .out = {out.data, out.dtype}});
+}
+
+Angles angles_of(const Call& call, const Tensor& cos, const Tensor& sin, int64_t mode) {
+  call.check(mode == 0 || mode == 1, "mode must be 0 (half) or 1 (interleave), got ", mode);
+  return {Strided(cos), Strided(sin), static_cast<RotaryMode>(mode)};
+}
+
+}  // namespace
+
+void check_rotation(const Call& call, const Tensor& x, const Angles& angles) {
+  constexpr int64_t kMaxWidth = 894;
+  call.check_dtype("x", x, kFloats);
+  call.check(x.shape.rank() == 3 || x.shape.rank() == 4, "x must be 3-D or 4-D, got shape ",
+             x.shape);
+  const int64_t multiple = angles.mode == RotaryMode::kQuarter ? 4 : 2;
+  call.check(x.shape[-1] % multiple == 0, "the last axis of x must be a multiple of ", multiple,
+             ", got shape ", x.shape);
+  const Tensor& cos = angles.cos.tensor;
+  const Tensor& sin = angles.sin.tensor;
+  check_angle(call, "cos", cos, x);
+  check_angle(call, "sin", sin, x);
+  call.limit(
+      rules::kRotaryShape,
+      x.shape[-1] <= kMaxWidth && cos.shape == sin.shape && cos.shape.rank() == x.shape.rank(),
+      "x has shape ", x.shape, ", cos ", cos.shape, " and sin ", sin.shape);
+}
+
+void rotate(Call& call, const Strided& x, const Angles& angles, Tensor& y) {
+  check_rotation(call, x.tensor, angles);
+  call.output("y", y, x.tensor.dtype, x.tensor.shape);
+  launch(call, x, angles, Strided(y), /*backward=*/false);
+}
+
+void rotate_in_place(Call& call, const Strided& x, const Angles& angles) {
+  check_rotation(call, x.tensor, angles);
+  launch(call, x, angles, x, /*backward=*/false);
+}
+
+void rotate_grad(Call& call, const Strided& dy, const Angles& angles, const Strided& x, Tensor& dx,
+                 Tensor& dcos, Tensor& dsin) {
+  const DType dtype = dy.tensor.dtype;
+  const Shape& shape = dy.tensor.shape;
+  call.check_dtype("dy", dy.tensor, kFloats);
+  check_rotation(call, dy.tensor, angles);
+  call.output("dx", dx, dtype, shape);
+  if (x.tensor.present()) {
+    call.check_dtype("x", x.tensor, {dtype});
+    call.check_shape("x", x.tensor, shape);
+    call.output("dcos", dcos, dtype, angles.cos.tensor.shape);
+    call.output("dsin", dsin, dtype, angles.sin.tensor.shape);
+    launch_angle_grad(call, dy, x, 0, dcos);
+    launch_angle_grad(call, dy, x, pair_distance(shape[-1], angles.mode), dsin);
+  }
+  launch(call, dy, angles, Strided(dx), /*backward=*/true);
+}
+
+void rotary_position_embedding(Call& call, const Tensor& x, const Tensor& cos, const Tensor& sin,
+                               int64_t mode, Tensor& y) {
+  rotate(call, Strided(x), angles_of(call, cos, sin, mode), y);
+}
+
+void rotary_position_embedding_grad(Call& call, const Tensor& dy, const Tensor& cos,
+                                    const Tensor& sin, const Tensor& x, int64_t mode, Tensor& dx,
+                                    Tensor& dcos, Tensor& dsin) {
+  rotate_grad(call, Strided(dy), angles_of(call, cos, sin, mode), Strided(x), dx, dcos, dsin);
+}
+
+}  // namespace anynpu::ops

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/core/Tensor.h>
+
+#include <string_view>
+#include <tuple>
+#include <utility>
+
+#include "torch/npu_ops/composition.h"
+
+// What the files of this folder share.
+namespace anynpu::backend::fused {
+
+using at::Tensor;
+using Tensors2 = std::tuple<Tensor, Tensor>;
+using Tensors3 = std::tuple<Tensor, Tensor, Tensor>;
+using Tensors4 = std::tuple<Tensor, Tensor, Tensor, Tensor>;
+
+// Lets autograd notice that a tensor which it saved has changed.
+inline void mark_written(const Tensor& tensor) {
+  if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+}
+
+// The arguments that a call's kernels write in place.
+class InPlace {
+ public:
+  explicit InPlace(TorchCall& call) : call_(call) {}
+
+  // As TorchCall::strided().
+  ops::Strided add(std::string_view argument, const Tensor& tensor, int64_t dense_axes) {
+    npu_device_of(call_.name(), argument, tensor);
+    call_.check(at::has_internal_overlap(tensor) != at::MemOverlap::Yes, argument,
+                " is written in place, so it cannot be an expanded view");
+    const Tensor staged = is_dense_within(tensor, dense_axes) ? tensor : tensor.contiguous();
+    written_.emplace_back(tensor, staged);
+    return call_.strided(argument, staged, dense_axes);
+  }
+
+  // Call after the last launch.
+  void finish() const {
+    for (const auto& [tensor, staged] : written_) {
+      if (!staged.is_same(tensor)) tensor.copy_(staged);
+      mark_written(tensor);
+    }
+  }
+
+ private:
+  TorchCall& call_;
+  c10::SmallVector<std::pair<Tensor, Tensor>, 2> written_;
+};
+
+// To return an argument although the schema does not say so. Autograd would give a result its own
+// history, and must not replace the argument's.
+inline Tensor as_result(const Tensor& argument) {
+  return argument.requires_grad() ? argument.detach() : argument;
+}
+
+// x * cos + (x @ matrix) * sin. It checks nothing, and can be traced and differentiated.
+Tensor rotate_by_matrix(const Tensor& x, const Tensor& cos, const Tensor& sin,
+                        const Tensor& matrix);
+
+// Moves the even values of the last axis before the odd ones, and rotates by halves.
+Tensor deinterleave_and_rotate(Composition& call, const Tensor& x, const Tensor& cos,
+                               const Tensor& sin);
+
+}  // namespace anynpu::backend::fused
