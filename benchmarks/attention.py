@@ -120,7 +120,7 @@ def measure(case: Case, device: str, on_gpu: bool) -> list[float]:
 
     if on_gpu:
         return [timing.device_time(call, device, calls=8) for call in (forward, both)]
-    return [timing.wall_time(call, device, repeats=9) for call in (forward, both)]
+    return [timing.wall_time(call, device, repeats=3) for call in (forward, both)]
 
 
 def measure_all(device: str, on_gpu: bool) -> dict[str, list[float]]:

@@ -134,6 +134,13 @@ def test_long_sequences(layout, mode):
     check_band([x / 2 for x in tensors], mode, 100, 0, layout)
 
 
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_a_mask_that_hides_long_runs_of_keys(dtype):
+    mask = torch.zeros(2, 1, 70, 700, dtype=torch.bool)
+    mask[0, ..., :600] = mask[1, ..., 30:] = mask[1, :, 64:] = True
+    check_padded(operands(70, 700, dtype=dtype), "BSND", mask, atten_mask=mask)
+
+
 @pytest.mark.parametrize("size", [3, 200, 320])
 def test_head_sizes(size):
     check_band([x / 2 for x in operands(size=size, value_size=size, dtype=torch.float16)], 3)
@@ -155,7 +162,8 @@ def test_true_hides_a_key(leading, dtype):
     mask = torch.rand(*leading, 9, 11) < 0.4
     mask[..., 3, :] = True
     window = {"atten_mask": mask.to(dtype), "pre_tockens": 4, "next_tockens": 2}
-    check_padded(operands(9, 11), hidden=mask, sparse_mode=1, **window)
+    check_padded(operands(9, 11, dtype=torch.float16), hidden=mask, sparse_mode=1, **window)
+    check_padded(operands(9, 11), hidden=mask, scale=-SCALE, sparse_mode=1, **window)
     check_padded(operands(9, 11), hidden=mask | band(9, 11, 0, 4, 2), **window)
 
 

@@ -6,7 +6,6 @@
 #include <ATen/ops/zeros_like.h>
 
 #include <cmath>
-#include <limits>
 
 #include "ops/dropout/dropout.h"
 #include "runtime/devices.h"
@@ -15,9 +14,6 @@
 
 namespace anynpu::backend::attention {
 namespace {
-
-constexpr double kLargest = std::numeric_limits<float>::max();
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // The part of these rows of the tile that the band touches.
 std::optional<Tile> visible_part(Tile tile, Range rows) {
@@ -73,13 +69,6 @@ at::Tensor as_float(const at::Tensor& tensor) {
       .contiguous();
 }
 
-// The tile's part of a tensor with the axes of Problem::hidden.
-at::Tensor scores_of(const Tile& tile, at::Tensor tensor) {
-  if (tensor.size(0) > 1) tensor = tensor.narrow(0, tile.first_sequence, tile.items.size);
-  if (tensor.size(2) > 1) tensor = tensor.narrow(2, tile.first_row, tile.rows.size);
-  return tensor.narrow(3, tile.first_key, tile.keys.size);
-}
-
 // Attention in float32 from plain operators, one block of scores at a time. It takes any problem.
 class Blockwise {
  public:
@@ -90,15 +79,8 @@ class Blockwise {
   at::Tensor scores(const Tile& block) const {
     at::Tensor scores = times(as_float(block.rows_of(problem_.query)), block.keys_of(key_).mT());
     scores.mul_(problem_.scale);
-    if (problem_.bias.defined()) scores.add_(scores_of(block, problem_.bias), problem_.bias_scale);
-    if (problem_.hidden.defined()) {
-      scores.masked_fill_(scores_of(block, problem_.hidden), -kInfinity);
-    }
-    const auto wall = [&] {
-      return scores.new_full({block.rows.size, block.keys.size}, -kInfinity);
-    };
-    if (block.cut_above()) scores.add_(wall().triu_(block.band.high + 1));
-    if (block.cut_below()) scores.add_(wall().tril_(block.band.low - 1));
+    if (problem_.bias.defined()) scores.add_(block.scores_of(problem_.bias), problem_.bias_scale);
+    block.hide(scores, problem_.hidden);
     return scores;
   }
 
@@ -142,7 +124,7 @@ class Blockwise {
       block.keys_of(grads.key).add_(summed_over_rows(score_grad, query), problem_.scale);
       block.keys_of(grads.value).add_(summed_over_rows(kept, dy));
       if (grads.bias.defined()) {
-        const at::Tensor part = scores_of(block, grads.bias);
+        const at::Tensor part = block.scores_of(grads.bias);
         part.add_(score_grad.sum_to_size(part.sizes()), problem_.bias_scale);
       }
     }
@@ -225,6 +207,9 @@ Result fused_forward(const Problem& problem, const std::vector<Tile>& tiles,
     span.rows_of(result.statistics.max).copy_(logsumexp);
     span.rows_of(result.statistics.sum).fill_(1);
   });
+  if (problem.hidden.defined()) {
+    result.statistics.sum.masked_fill_(result.statistics.max.eq(-kLargest), kLargest);
+  }
   result.max_is_exact = false;
   return result;
 }
@@ -265,6 +250,19 @@ void add_sink(const Problem& problem, Result& result) {
 }
 
 }  // namespace
+
+at::Tensor Tile::scores_of(at::Tensor tensor) const {
+  if (tensor.size(0) > 1) tensor = tensor.narrow(0, first_sequence, items.size);
+  if (tensor.size(2) > 1) tensor = tensor.narrow(2, first_row, rows.size);
+  return tensor.narrow(3, first_key, keys.size);
+}
+
+void Tile::hide(const at::Tensor& scores, const at::Tensor& hidden) const {
+  if (hidden.defined()) scores.masked_fill_(scores_of(hidden), -kInfinity);
+  const auto all = [&] { return scores.new_ones({rows.size, keys.size}, at::kBool); };
+  if (cut_above()) scores.masked_fill_(all().triu_(band.high + 1), -kInfinity);
+  if (cut_below()) scores.masked_fill_(all().tril_(band.low - 1), -kInfinity);
+}
 
 Result forward(const Problem& problem) {
   const std::vector<Tile> tiles = tiles_of(problem);

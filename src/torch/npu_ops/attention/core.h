@@ -4,11 +4,14 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <optional>
+#include <limits>
 #include <vector>
 
 // The one computation behind every attention operator. Nothing here checks its arguments.
 namespace anynpu::backend::attention {
+
+inline constexpr double kLargest = std::numeric_limits<float>::max();
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 struct Range {
   int64_t begin = 0;
@@ -60,7 +63,7 @@ struct Problem {
 };
 
 // The softmax of a row is exp(score - max) / sum. Both are float32 [B, N, Sq]. A row without keys
-// has -FLT_MAX and FLT_MAX.
+// has -kLargest and kLargest.
 struct Statistics {
   at::Tensor max;
   at::Tensor sum;

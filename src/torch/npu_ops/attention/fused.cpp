@@ -15,8 +15,6 @@
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty_like.h>
 
-#include <limits>
-
 #include "runtime/devices.h"
 #include "torch/maybe_tensor.h"
 #include "torch/npu_ops/attention/tile.h"
@@ -55,12 +53,24 @@ at::Tensor prepared(const at::Tensor& heads, int64_t size) {
 struct Operands {
   at::Tensor query, key, value;
   double scale;
+  MaybeTensor mask;  // To be added to the scores. It includes the band.
 };
+
+at::Tensor additive_mask(const Problem& problem, const Tile& tile) {
+  const at::Tensor hidden = tile.scores_of(problem.hidden);
+  const int64_t row_step = (tile.keys.size + 15) / 16 * 16;  // A GPU wants its rows aligned.
+  at::Tensor mask =
+      problem.query.new_zeros({hidden.size(0), hidden.size(1), tile.rows.size, row_step})
+          .narrow(3, 0, tile.keys.size);
+  tile.hide(mask, problem.hidden);
+  return mask;
+}
 
 Operands operands_of(const Problem& problem, const Tile& span) {
   const int64_t size = head_size_for(problem);
   return {prepared(span.rows_of(problem.query), size), prepared(span.keys_of(problem.key), size),
-          prepared(span.keys_of(problem.value), size), problem.scale};
+          prepared(span.keys_of(problem.value), size), problem.scale,
+          problem.hidden.defined() ? MaybeTensor(additive_mask(problem, span)) : std::nullopt};
 }
 
 // FlashAttention on a GPU. Its window is aligned to the bottom right, and -1 is no bound.
@@ -154,13 +164,18 @@ Gradients flash_backward(const Operands& x, const FlashCall& call, const Output&
   return {call.out(query), call.out(key), call.out(value)};
 }
 
-// The other kernels are either full, or causal from the top left.
+// The other kernels are full, causal from the top left, or, but for cuDNN, masked.
 
 // The memory-efficient kernel has no grouped queries.
 at::Tensor repeated(const at::Tensor& heads, const at::Tensor& query) {
   const int64_t group = query.size(1) / heads.size(1);
   return group == 1 ? heads
                     : heads.unsqueeze(2).expand({-1, -1, group, -1, -1}).flatten(1, 2).contiguous();
+}
+
+MaybeTensor expanded_mask(const Operands& x) {
+  if (!x.mask) return std::nullopt;
+  return x.mask->expand({x.query.size(0), x.query.size(1), -1, -1});
 }
 
 at::Tensor summed_over_groups(const at::Tensor& grad, const at::Tensor& heads) {
@@ -178,7 +193,7 @@ at::Tensor laid_out_like(const at::Tensor& tensor, const at::Tensor& like) {
 Output simple_forward(Kernel kernel, const Operands& x, bool causal) {
   if (kernel == Kernel::kHostFlash) {
     const auto [out, logsumexp] = at::_scaled_dot_product_flash_attention_for_cpu(
-        x.query, x.key, x.value, /*dropout_p=*/0, causal, std::nullopt, x.scale);
+        x.query, x.key, x.value, /*dropout_p=*/0, causal, x.mask, x.scale);
     return {out, logsumexp};
   }
   if (kernel == Kernel::kCudnn) {
@@ -188,7 +203,7 @@ Output simple_forward(Kernel kernel, const Operands& x, bool causal) {
     return {std::get<0>(results), std::get<1>(results).reshape(x.query.sizes().slice(0, 3))};
   }
   const auto results = at::_scaled_dot_product_efficient_attention(
-      x.query, repeated(x.key, x.query), repeated(x.value, x.query), std::nullopt,
+      x.query, repeated(x.key, x.query), repeated(x.value, x.query), expanded_mask(x),
       /*compute_log_sumexp=*/true, /*dropout_p=*/0, causal, x.scale);
   return {std::get<0>(results), std::get<1>(results).narrow(2, 0, x.query.size(2))};
 }
@@ -196,10 +211,13 @@ Output simple_forward(Kernel kernel, const Operands& x, bool causal) {
 Gradients simple_backward(Kernel kernel, const Operands& x, bool causal, const Output& output,
                           const at::Tensor& grad) {
   if (kernel == Kernel::kHostFlash) {
+    // In 16 bits this kernel rounds its running sums, and on most CPUs takes ten times as long.
+    const auto wide = [](const at::Tensor& tensor) { return tensor.to(at::kFloat); };
     const auto [query, key, value] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
-        grad, x.query, x.key, x.value, output.out, output.logsumexp, /*dropout_p=*/0, causal,
-        std::nullopt, x.scale);
-    return {query, key, value};
+        wide(grad), wide(x.query), wide(x.key), wide(x.value), wide(output.out), output.logsumexp,
+        /*dropout_p=*/0, causal, x.mask ? MaybeTensor(wide(*x.mask)) : std::nullopt, x.scale);
+    const c10::ScalarType dtype = grad.scalar_type();
+    return {query.to(dtype), key.to(dtype), value.to(dtype)};
   }
   const at::Tensor no_seed = grad.new_empty({}, at::kLong);
   if (kernel == Kernel::kCudnn) {
@@ -211,10 +229,11 @@ Gradients simple_backward(Kernel kernel, const Operands& x, bool causal, const O
     return {query, key, value};
   }
   // It reads the logsumexp in runs of 32 rows, and `out` as a contiguous [B, S, N, D].
-  const at::Tensor logsumexp = at::constant_pad_nd(output.logsumexp, {0, -x.query.size(2) & 31},
-                                                   std::numeric_limits<double>::infinity());
+  const at::Tensor logsumexp =
+      at::constant_pad_nd(output.logsumexp, {0, -x.query.size(2) & 31}, kInfinity);
   const auto [query, key, value, bias] = at::_scaled_dot_product_efficient_attention_backward(
-      grad, x.query, repeated(x.key, x.query), repeated(x.value, x.query), {},
+      grad, x.query, repeated(x.key, x.query), repeated(x.value, x.query),
+      expanded_mask(x).value_or(at::Tensor()),
       output.out.transpose(1, 2).clone(at::MemoryFormat::Contiguous).transpose(1, 2),
       logsumexp.contiguous(), no_seed, no_seed,
       /*dropout_p=*/0, {true, true, true, false}, causal, x.scale);
@@ -231,7 +250,13 @@ std::pair<Operands, Operands> split_at(const Operands& x, int64_t key) {
 
 bool is_split(const Tile& tile) { return tile.cut_above() && tile.band.high > 0; }
 
-Output causal_forward(Kernel kernel, const Operands& x, const Tile& tile) {
+Output tile_forward(Kernel kernel, const Operands& x, const Tile& tile) {
+  if (x.mask) {
+    const Output output = simple_forward(kernel, x, /*causal=*/false);
+    const at::Tensor blind = x.mask->amax(3).isneginf();
+    return {output.out.masked_fill_(blind.unsqueeze(3), 0),
+            output.logsumexp.masked_fill_(blind, -kLargest)};
+  }
   if (!is_split(tile)) return simple_forward(kernel, x, tile.cut_above());
   const auto [left, right] = split_at(x, tile.band.high);
   const Output a = simple_forward(kernel, left, /*causal=*/false);
@@ -241,8 +266,13 @@ Output causal_forward(Kernel kernel, const Operands& x, const Tile& tile) {
           a.logsumexp.logaddexp(b.logsumexp)};
 }
 
-Gradients causal_backward(Kernel kernel, const Operands& x, const Tile& tile, const Output& output,
-                          const at::Tensor& grad) {
+Gradients tile_backward(Kernel kernel, const Operands& x, const Tile& tile, const Output& output,
+                        const at::Tensor& grad) {
+  if (x.mask) {
+    // Any moderate logsumexp gives a hidden row weights of 0.
+    const at::Tensor logsumexp = output.logsumexp.masked_fill(output.logsumexp.eq(-kLargest), 0);
+    return simple_backward(kernel, x, /*causal=*/false, {output.out, logsumexp}, grad);
+  }
   if (!is_split(tile)) return simple_backward(kernel, x, tile.cut_above(), output, grad);
   const auto [left, right] = split_at(x, tile.band.high);
   const Gradients a = simple_backward(kernel, left, /*causal=*/false, output, grad);
@@ -281,11 +311,13 @@ std::optional<Tile> packed_span(std::span<const Tile> tiles, bool for_backward) 
 }
 
 std::optional<Kernel> choose_kernel(const Problem& problem, std::span<const Tile> tiles) {
+  const bool masked = problem.hidden.defined();
   const bool causal_at_most = std::ranges::none_of(tiles, &Tile::cut_below);
   if (engine_kind() == EngineKind::kHost) {
-    return causal_at_most ? std::optional(Kernel::kHostFlash) : std::nullopt;
+    return masked || causal_at_most ? std::optional(Kernel::kHostFlash) : std::nullopt;
   }
   if (head_size_for(problem) > kMaxGpuHeadSize) return std::nullopt;
+  if (masked) return Kernel::kEfficient;
 
   if (problem.query.scalar_type() != at::kFloat) {
     if (tiles.size() == 1 && suits_cudnn(problem, tiles.front())) return Kernel::kCudnn;
@@ -299,8 +331,8 @@ std::optional<Kernel> choose_kernel(const Problem& problem, std::span<const Tile
 
 std::optional<Plan> plan(const Problem& problem, std::span<const Tile> tiles, bool for_backward) {
   // The kernels find the maximum before they scale, so the scale must be positive.
-  if (tiles.empty() || problem.hidden.defined() || problem.bias.defined() ||
-      problem.dropout_mask.defined() || !(static_cast<float>(problem.scale) > 0)) {
+  if (tiles.empty() || problem.bias.defined() || problem.dropout_mask.defined() ||
+      !(static_cast<float>(problem.scale) > 0)) {
     return std::nullopt;
   }
   const std::optional<Kernel> kernel = choose_kernel(problem, tiles);
@@ -312,7 +344,7 @@ Output forward(Kernel kernel, const Problem& problem, const Tile& span,
                std::span<const Tile> tiles) {
   const Operands x = operands_of(problem, span);
   const Output output = kernel == Kernel::kFlash ? flash_forward(x, FlashCall(span, tiles, x.query))
-                                                 : causal_forward(kernel, x, span);
+                                                 : tile_forward(kernel, x, span);
   return {output.out.narrow(3, 0, problem.value.size(3)), output.logsumexp};
 }
 
@@ -323,7 +355,7 @@ Gradients backward(Kernel kernel, const Problem& problem, const Tile& span,
   const at::Tensor dy = prepared(grad, x.query.size(3));
   const Gradients grads = kernel == Kernel::kFlash
                               ? flash_backward(x, FlashCall(span, tiles, dy), saved, dy)
-                              : causal_backward(kernel, x, span, saved, dy);
+                              : tile_backward(kernel, x, span, saved, dy);
   return {grads.query.narrow(3, 0, problem.query.size(3)),
           grads.key.narrow(3, 0, problem.key.size(3)),
           grads.value.narrow(3, 0, problem.value.size(3))};

@@ -4,8 +4,6 @@
 #include <ATen/ops/cat.h>
 #include <torch/library.h>
 
-#include <limits>
-
 #include "torch/npu_ops/attention/pages.h"
 #include "torch/npu_ops/define.h"
 #include "torch/npu_ops/quantize.h"
@@ -105,9 +103,8 @@ class Inference {
     if (!arguments_["softmax_lse_flag"].toOptional<bool>().value_or(false)) {
       return {out, out.new_empty({0}, at::kFloat)};
     }
-    const Tensor without_keys = result.statistics.sum.eq(std::numeric_limits<float>::max());
-    const Tensor logsumexp = result.statistics.logsumexp().masked_fill_(
-        without_keys, std::numeric_limits<double>::infinity());
+    const Tensor without_keys = result.statistics.sum.eq(kLargest);
+    const Tensor logsumexp = result.statistics.logsumexp().masked_fill_(without_keys, kInfinity);
     return {out,
             Layout(layout_.packed() ? "TND" : "BNSD").restore(by_item(logsumexp.unsqueeze(-1)))};
   }

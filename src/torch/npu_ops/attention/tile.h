@@ -26,6 +26,11 @@ struct Tile : Sequence {
   // The tile's part of a tensor whose axes start with [B, N, Sq], or with [B, Nkv, Skv].
   at::Tensor rows_of(const at::Tensor& tensor) const { return part_of(tensor, rows); }
   at::Tensor keys_of(const at::Tensor& tensor) const { return part_of(tensor, keys); }
+  // The same for a tensor with the axes of Problem::hidden.
+  at::Tensor scores_of(at::Tensor tensor) const;
+
+  // Writes -inf over those of the tile's scores that the band or Problem::hidden hides.
+  void hide(const at::Tensor& scores, const at::Tensor& hidden) const;
 
  private:
   at::Tensor part_of(const at::Tensor& tensor, Range tokens) const {
@@ -50,7 +55,7 @@ std::optional<Plan> plan(const Problem& problem, std::span<const Tile> tiles, bo
 
 struct Output {
   at::Tensor out;
-  at::Tensor logsumexp;
+  at::Tensor logsumexp;  // -kLargest for a row that the mask hides.
 };
 
 // `span` is the single tile, or Plan::packed.
