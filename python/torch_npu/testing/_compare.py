@@ -40,6 +40,8 @@ def statistically(x: Any, y: Any, prec: float, prec16: float, cast: bool) -> str
         return f"dtypes differ: {x.dtype} and {y.dtype}"
     if x.is_complex():
         return "complex values cannot be compared"
+    if torch.equal(x, y):  # Whole KV caches are compared, and would not fit in memory once widened.
+        return None
     dtype, x, y = x.dtype, _widened(x), _widened(y)
     if not torch.equal(x.isnan(), y.isnan()):
         return "NaNs are in different places"
