@@ -60,7 +60,7 @@ class Tile {
         const auto word = [&](int w) {
           return narrow<T>(value(i + w * kPerWord), value(i + (w + 1) * kPerWord - 1));
         };
-        *reinterpret_cast<uint4*>(to + i * kWarpSize) = {word(0), word(1), word(2), word(3)};
+        store_vector(to + i * kWarpSize, {word(0), word(1), word(2), word(3)});
       } else {
         to[i * kWarpSize] = T(value(i));
       }
