@@ -58,3 +58,14 @@ def trans_quant_param(scale: Tensor, offset: Tensor | None = None, *_: object) -
 @register_fake("npu::npu_convert_weight_to_int4pack")
 def convert_weight_to_int4pack(weight: Tensor, *_: object) -> Tensor:
     return with_width(weight, weight.shape[-1] // 8, torch.int32)
+
+
+@register_fake("npu::npu_dequant_swiglu_quant")
+def dequant_swiglu_quant(x: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
+    scale = x.new_empty(x.shape[:-1], dtype=torch.float32)
+    return with_width(x, x.shape[-1] // 2, torch.int8), scale
+
+
+@register_fake("npu::npu_add_rms_norm_quant")
+def add_rms_norm_quant(x1: Tensor, *_: object, **__: Any) -> tuple[Tensor, ...]:
+    return tuple(x1.new_empty(x1.shape, dtype=one) for one in (torch.int8, torch.int8, x1.dtype))
