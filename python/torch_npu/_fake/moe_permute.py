@@ -22,6 +22,18 @@ def _probs(probs: Tensor | None, tokens: Tensor) -> Tensor | None:
     return given(probs, probs is not None and probs.dim() == 2 and statically_empty(tokens))
 
 
+def _unpermuted(rows: Tensor, sorted_indices: Tensor, probs: Tensor | None, topk: int) -> Tensor:
+    probs = given(probs)
+    return _rows(rows, sorted_indices.numel() // topk if probs is None else probs.shape[0])
+
+
+def _unpermute_grads(
+    grad: Tensor, sorted_indices: Tensor, rows: int, probs: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    probs_grad = _like(_probs(probs, sorted_indices))
+    return _rows(grad, rows), grad.new_empty(()) if probs_grad is None else probs_grad
+
+
 @register_fake("npu::npu_moe_token_permute")
 def permute(
     tokens: Tensor, indices: Tensor, num_out_tokens: int | None = None, padded_mode: bool = False
@@ -46,14 +58,14 @@ def permute_grad_v2(grad: Tensor, sorted_indices: Tensor, tokens: int, *_: objec
 def unpermute(
     rows: Tensor, sorted_indices: Tensor, probs: Tensor | None = None, *_: object
 ) -> Tensor:
-    return unpermute_with_ep(rows, sorted_indices, probs)
+    return _unpermuted(rows, sorted_indices, probs, 1)
 
 
 @register_fake("npu::npu_moe_token_unpermute_grad")
 def unpermute_grad(
     rows: Tensor, grad: Tensor, sorted_indices: Tensor, probs: Tensor | None = None, *_: object
 ) -> tuple[Tensor, Tensor]:
-    return unpermute_grad_v2(grad, sorted_indices, rows.shape[0], rows.dtype, probs)
+    return _unpermute_grads(grad, sorted_indices, rows.shape[0], probs)
 
 
 @register_fake("npu::npu_moe_token_unpermute_grad_v2")
@@ -65,8 +77,7 @@ def unpermute_grad_v2(
     probs: Tensor | None = None,
     *_: object,
 ) -> tuple[Tensor, Tensor]:
-    probs_grad = _like(_probs(probs, sorted_indices))
-    return _rows(grad, rows), grad.new_empty(()) if probs_grad is None else probs_grad
+    return _unpermute_grads(grad, sorted_indices, rows, probs)
 
 
 @register_fake("anynpu::moe_token_permute_with_ep")
@@ -79,7 +90,8 @@ def permute_with_ep(
     *_: object,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     if not range:
-        return (*permute(tokens, indices, num_out_tokens), None)
+        permuted, sorted_indices = permute(tokens, indices, num_out_tokens)
+        return permuted, sorted_indices, None
     rows = range[1] - range[0]
     probs = given(probs, statically_empty(indices))
     return (
@@ -112,9 +124,7 @@ def unpermute_with_ep(
     range: Range = None,
     *_: object,
 ) -> Tensor:
-    if (probs := given(probs)) is not None:
-        return _rows(rows, probs.shape[0])
-    return _rows(rows, sorted_indices.numel() // (topk if range else 1))
+    return _unpermuted(rows, sorted_indices, probs, topk if range else 1)
 
 
 @register_fake("anynpu::moe_token_unpermute_with_ep_grad")
