@@ -1,57 +1,46 @@
 """Times a 256 MB non-blocking copy between pinned float16 and device float32, both ways.
 
-Native PyTorch runs in a process of its own: on `cuda` for the cuda engine, else on the CPU.
+The peer is native PyTorch on the engine's device. Both take turns on one pinned buffer, because
+where a buffer lies in the machine moves the time by more than any difference between them.
 """
 
-import json
-import os
 import statistics
-import subprocess
-import sys
 import time
 
 import torch
 
+import torch_npu
+
 ELEMENTS = 128_000_000
-REPEATS = 15
+REPEATS = 21
 
 
-def measure(device: str) -> dict[str, float]:
-    def wait() -> None:
-        if device != "cpu":
-            torch.accelerator.synchronize()
-
-    host = torch.empty(ELEMENTS, dtype=torch.float16, pin_memory=device != "cpu").uniform_()
-    expected = host.clone()
-    on_device = torch.empty(ELEMENTS, device=device)
-    seconds = {}
-    for name, (target, source) in {"up": (on_device, host), "down": (host, on_device)}.items():
-        target.zero_()
-        times = []
-        for _ in range(REPEATS):
-            wait()
-            start = time.perf_counter()
-            target.copy_(source, non_blocking=True)
-            wait()
-            times.append(time.perf_counter() - start)
-        assert target.cpu().half().equal(expected), f"{name} on {device} gave wrong values"
-        seconds[name] = statistics.median(times)
-    return seconds
+def milliseconds(target: torch.Tensor, source: torch.Tensor) -> float:
+    start = time.perf_counter()
+    target.copy_(source, non_blocking=True)
+    on_device = source if target.is_cpu else target
+    torch.get_device_module(on_device.device).synchronize()
+    return (time.perf_counter() - start) * 1e3
 
 
 def main() -> None:
-    if len(sys.argv) > 1:
-        print(json.dumps(measure(sys.argv[1])))
-        return
-
-    import torch_npu
-
     peer = "cuda" if torch_npu._C._engine_name() == "cuda" else "cpu"
-    environment = {**os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
-    native = json.loads(subprocess.check_output([sys.executable, __file__, peer], env=environment))
+    ours, theirs = (torch.zeros(ELEMENTS, device=device) for device in ("npu", peer))
+    expected = torch.rand(ELEMENTS, dtype=torch.float16)
+    host = expected.pin_memory()
+
+    milliseconds(ours, host)
+    milliseconds(host.zero_(), ours)
+    assert host.equal(expected), "the round trip changed the values"
+
     print(f"{'copy':6}{'npu, ms':>10}{peer + ', ms':>10}{'ratio':>8}")
-    for name, ours in measure("npu").items():
-        print(f"{name:6}{ours * 1e3:10.2f}{native[name] * 1e3:10.2f}{ours / native[name]:8.3f}")
+    for name, copies in {
+        "up": [(ours, host), (theirs, host)],
+        "down": [(host, ours), (host, theirs)],
+    }.items():
+        rounds = [[milliseconds(*copy) for copy in copies] for _ in range(REPEATS)]
+        npu, native = map(statistics.median, zip(*rounds, strict=True))
+        print(f"{name:6}{npu:10.2f}{native:10.2f}{npu / native:8.3f}")
 
 
 if __name__ == "__main__":

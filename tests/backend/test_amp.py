@@ -84,6 +84,7 @@ def test_a_fixed_scale_checks_nothing_and_is_saved():
     assert step(scaler, parameter, float("inf")) == (-float("inf"), 8)
 
 
+@pytest.mark.filterwarnings("ignore:Device do not support double")
 def test_the_generic_scaler():
     parameter = nn.Parameter(torch.zeros(1, device="npu"))
     assert step(torch.amp.GradScaler("npu", 4.0), parameter, float("nan")) == (0, 2)

@@ -36,6 +36,9 @@ def test_the_modes(mode, dtype, warned):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             repr(x)
+            scaler, weight = torch.npu.amp.GradScaler(), torch.nn.Parameter(x)
+            scaler.scale(weight.sum()).backward()
+            scaler.unscale_(torch.optim.SGD([weight]))
             assert not caught
             for _ in range(3):
                 x.double()

@@ -21,6 +21,15 @@ class GradScaler(torch.amp.GradScaler):
         super().__init__("npu", init_scale, growth_factor, backoff_factor, growth_interval, enabled)
         self._dynamic = dynamic
 
+    def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
+        # PyTorch inverts the scale through .double(), a cast that the chip rules would report.
+        scale = self._scale
+        self._scale = None if scale is None else scale.to(scale.device, torch.float64)
+        try:
+            super().unscale_(optimizer)
+        finally:
+            self._scale = scale
+
     def _unscale_grads_(self, *args: Any, **kwargs: Any) -> dict[torch.device, torch.Tensor]:
         overflows = super()._unscale_grads_(*args, **kwargs)
         return overflows if self._dynamic else {on: flag.zero_() for on, flag in overflows.items()}
