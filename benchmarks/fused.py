@@ -73,6 +73,10 @@ def as_results(value: Tensor | Results) -> Results:
     return value if isinstance(value, tuple) else (value,)
 
 
+def as_floats(results: Results) -> Results:
+    return tuple(result.float() for result in results)
+
+
 def measure(
     case: Case, op: Callable[..., Any], device: str, clock: Callable[[Callable[[], Any]], float]
 ) -> dict[str, tuple[float, int]]:
@@ -80,7 +84,7 @@ def measure(
     inputs = [torch.randn(shape, dtype=torch.bfloat16, device=device) for shape in case.shapes]
     learned = [tensor.requires_grad_() for tensor in inputs[: case.learned]]
     results, expected = as_results(op(*inputs)), as_results(case.formula(*inputs))
-    timing.check(case.label, [r.float() for r in results], [e.float() for e in expected])
+    timing.check(case.label, as_floats(results), as_floats(expected))
     moved = sum(tensor.nbytes for tensor in (*inputs, *results))
     figures = {case.label: (clock(lambda: op(*inputs)), moved)}
     if learned:

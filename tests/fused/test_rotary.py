@@ -144,6 +144,15 @@ def test_rotary_embedding_in_place(transposed, mode):
     assert_close(qkv.cpu(), torch.cat((turned, before[:, 96:]), 1), before.dtype)
 
 
+@pytest.mark.parametrize("width", [8, 16])
+def test_no_gradient_passes_through_a_rotation_in_place(width):
+    qkv = 2 * randn(2, width).npu().requires_grad_()
+    query, key, cache = qkv[:, :8] if width > 8 else qkv, randn(2, 8).npu(), randn(2, 8).npu()
+    torch_npu._npu_rotary_embedding(torch.arange(2).npu(), query, key, 8, cache, True)
+    with pytest.raises(RuntimeError, match="not implemented"):
+        query.sum().backward()
+
+
 def test_opcheck():
     x, angle = randn(2, 5, 3, 64).transpose(1, 2), randn(2, 1, 5, 64)
     opcheck(torch_npu.npu_rotary_mul, x, angle, angle, "interleave", differentiable=True)

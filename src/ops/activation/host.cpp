@@ -13,7 +13,7 @@ namespace anynpu::ops {
 // Threads split the elements, as there may be only one row.
 void run_on_host(const SwiGlu& glu) {
   const auto run_columns =
-      dispatch_float(glu.dtype, []<class T>() { return ANYNPU_SIMD_SELECT(swiglu_columns<T>); });
+      dispatch_float(glu.dtype, []<class T> { return ANYNPU_SIMD_SELECT(swiglu_columns<T>); });
   parallel_for(glu.rows * glu.width, grain(0), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin / glu.width; begin < end; ++row) {
       const int64_t stop = std::min(end, (row + 1) * glu.width);

@@ -8,7 +8,7 @@
 // From a dtype that an operator has checked to its C++ type.
 namespace anynpu::ops {
 
-// Calls `body.operator()<T>()`, as in `dispatch_float(dtype, [&]<class T>() { ... })`.
+// Calls `body.operator()<T>()`, as in `dispatch_float(dtype, [&]<class T> { ... })`.
 template <class Body>
 decltype(auto) dispatch_float(DType dtype, const Body& body) {
   switch (dtype) {
@@ -21,7 +21,7 @@ decltype(auto) dispatch_float(DType dtype, const Body& body) {
 // Calls `body.operator()<T, W>()`, for values and weights that are of their dtype or float32.
 template <class Body>
 void dispatch_weighted(DType values, DType weights, const Body& body) {
-  dispatch_float(values, [&]<class T>() {
+  dispatch_float(values, [&]<class T> {
     if (weights == values) return body.template operator()<T, T>();
     body.template operator()<T, float>();
   });

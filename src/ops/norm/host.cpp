@@ -11,7 +11,7 @@
 namespace anynpu::ops {
 
 void run_on_host(const RmsNorm& norm) {
-  dispatch_weighted(norm.dtype, norm.gamma.dtype, [&]<class T, class W>() {
+  dispatch_weighted(norm.dtype, norm.gamma.dtype, [&]<class T, class W> {
     parallel_for(norm.rows, grain(norm.width * 4), [&](int64_t begin, int64_t end) {
       ANYNPU_SIMD_SELECT(normalize_rows<T, W>)(norm, begin, end);
     });
@@ -23,7 +23,7 @@ void run_on_host(const RmsNormGrad& grad) {
   constexpr int64_t kMaxParts = 64;
   const int64_t parts = std::clamp<int64_t>(grad.rows / grain(grad.width * 2), 1,
                                             std::min(grad.max_parts, kMaxParts));
-  dispatch_weighted(grad.dtype, grad.gamma.dtype, [&]<class T, class W>() {
+  dispatch_weighted(grad.dtype, grad.gamma.dtype, [&]<class T, class W> {
     const auto run_rows = ANYNPU_SIMD_SELECT(normalize_rows_grad<T, W>);
     parallel_for(parts, 1, [&](int64_t begin, int64_t end) {
       for (int64_t part = begin; part < end; ++part) {

@@ -8,7 +8,7 @@
 namespace anynpu::ops {
 
 void run_on_host(const DynamicQuant& quant) {
-  dispatch_weighted(quant.dtype, quant.smooth.dtype, [&]<class T, class W>() {
+  dispatch_weighted(quant.dtype, quant.smooth.dtype, [&]<class T, class W> {
     parallel_for(quant.rows, grain(quant.width * 4), [&](int64_t begin, int64_t end) {
       ANYNPU_SIMD_SELECT(quantize_rows<T, W>)(quant, begin, end);
     });

@@ -33,7 +33,7 @@ void quantize_rows(const DynamicQuant& quant, int64_t begin, int64_t end) {
       peaks = sizes > peaks ? sizes : peaks;
     });
     uint32_t peak = 0;
-    for (int lane = 0; lane < kLanes; ++lane) peak = std::max(peak, uint32_t{peaks[lane]});
+    for (int lane = 0; lane < kLanes; ++lane) peak = peaks[lane] > peak ? peaks[lane] : peak;
 
     const float scale = bit_cast<float>(peak) / largest;
     int8_t* y = quant.y + row * width;

@@ -11,7 +11,7 @@ namespace anynpu::ops {
 
 void run_on_host(const Rotate& rotate) {
   const int64_t rows = rotate.sizes[0] * rotate.sizes[1] * rotate.sizes[2];
-  dispatch_float(rotate.dtype, [&]<class T>() {
+  dispatch_float(rotate.dtype, [&]<class T> {
     parallel_for(rows, grain(rotate.width * 4), [&](int64_t begin, int64_t end) {
       ANYNPU_SIMD_SELECT(rotate_rows<T>)(rotate, begin, end);
     });

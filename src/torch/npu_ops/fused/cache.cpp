@@ -302,14 +302,19 @@ Tensor& scatter_update_in_place(Tensor& self, const Tensor& indices, const Tenso
   return self;
 }
 
+Tensor copy_of(std::string_view op, const Tensor& self) {
+  npu_device_of(op, "self", self);
+  return self.clone(c10::MemoryFormat::Contiguous);
+}
+
 Tensor scatter_nd_update(const Tensor& self, const Tensor& indices, const Tensor& updates) {
-  Tensor copy = self.clone(c10::MemoryFormat::Contiguous);
+  Tensor copy = copy_of("npu_scatter_nd_update", self);
   return scatter_nd_update_in_place(copy, indices, updates);
 }
 
 Tensor scatter_update(const Tensor& self, const Tensor& indices, const Tensor& updates,
                       int64_t axis) {
-  Tensor copy = self.clone(c10::MemoryFormat::Contiguous);
+  Tensor copy = copy_of("scatter_update", self);
   return scatter_update_in_place(copy, indices, updates, axis);
 }
 

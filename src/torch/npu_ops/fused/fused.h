@@ -2,6 +2,7 @@
 
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/Tensor.h>
+#include <c10/core/GradMode.h>
 
 #include <string_view>
 #include <tuple>
@@ -17,9 +18,17 @@ using Tensors2 = std::tuple<Tensor, Tensor>;
 using Tensors3 = std::tuple<Tensor, Tensor, Tensor>;
 using Tensors4 = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
-// Lets autograd notice that a tensor which it saved has changed.
-inline void mark_written(const Tensor& tensor) {
-  if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+// Tells autograd of a write that has no gradient. A backward pass then raises if it needs the old
+// values, or would pass through the tensor as if they were still there.
+inline void mark_written(std::string_view op, const Tensor& tensor) {
+  if (tensor.is_inference()) return;
+  tensor.unsafeGetTensorImpl()->bump_version();
+  if (!c10::GradMode::is_enabled() || !tensor.requires_grad()) return;
+  const Tensor base = tensor.is_view() ? Tensor(tensor._base()) : tensor;
+  if (base.is_leaf()) return;
+  base.register_hook([op](const Tensor& /*grad*/) {
+    fail(ErrorCode::kNotSupported, "the derivative for ", op, " is not implemented");
+  });
 }
 
 // The arguments that a call's kernels write in place.
@@ -41,7 +50,7 @@ class InPlace {
   void finish() const {
     for (const auto& [tensor, staged] : written_) {
       if (!staged.is_same(tensor)) tensor.copy_(staged);
-      mark_written(tensor);
+      mark_written(call_.name(), tensor);
     }
   }
 

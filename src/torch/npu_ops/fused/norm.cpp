@@ -137,7 +137,8 @@ Tensors2 dynamic_quant(const Tensor& input, const MaybeTensor& smooth_scales,
   }
   call.expect_if_given("smooth_scales", given(smooth_scales), {input.scalar_type(), at::kFloat},
                        {{input.size(-1)}});
-  const Tensor smoothed = is_given(smooth_scales) ? input.mul(smooth_scales->to(at::kFloat)) : input;
+  const Tensor smoothed =
+      is_given(smooth_scales) ? input.mul(smooth_scales->to(at::kFloat)) : input;
   const auto [y, scale] = quantize_rows(call, smoothed.reshape({1, input.numel()}), {}, {}, int4);
   return {y.view(input.sizes()), scale};
 }

@@ -183,7 +183,7 @@ void rotate_heads(Composition& call, const Tensor& query, const Tensor& key, con
               angles_for(call, query, full.narrow(1, 0, 1), full.narrow(1, 1, 1), mode));
   for (const auto& [x, heads] : {std::tie(query, query_heads), std::tie(key, key_heads)}) {
     if (!heads.is_alias_of(x)) x.copy_(heads.view_as(x));
-    mark_written(x);
+    mark_written(call.name(), x);
   }
 }
 
