@@ -42,9 +42,10 @@ def _chip_fields(chip: str) -> _Fields:
 
 
 def _records(machine: _Machine, records: Sequence[_Fields]) -> str:
+    notice: _Fields = {"Emulated by": machine.notice}
     return "\n\n".join(
         "\n".join(f"\t{name:<31}: {value}" for name, value in record.items())
-        for record in (*records, {"Emulated by": machine.notice})
+        for record in (*records, notice)
     )
 
 

@@ -350,6 +350,7 @@ PACKED = {"input_layout": "TND", "actual_seq_qlen": [9], "actual_seq_kvlen": [9]
         ({"atten_mask": zeros(9, 9, dtype=torch.float32)}, "atten_mask must be bool"),
         ({"atten_mask": zeros(9, 9), "sparse_mode": 3}, r"\[2048, 2048\], got \[9, 9\]"),
         ({"atten_mask": zeros(9, 9), "pre_tockens": -2, "next_tockens": 1}, "pre_tockens and"),
+        ({"atten_mask": zeros(1, 1, 2048, 2048), "sparse_mode": 2}, "atten_mask must be 2-D"),
         ({"sparse_mode": 5}, "sparse_mode 5 is not supported"),
         ({"keep_prob": 0.0}, "keep_prob"),
         ({"keep_prob": 1.5}, "keep_prob"),

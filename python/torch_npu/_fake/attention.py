@@ -77,7 +77,6 @@ def _fusion_attention_grad(
     return *grads, query.new_empty((0,) if sink is None else sink.shape, dtype=torch.float32)
 
 
-@register_fake("npu::npu_fused_infer_attention_score")
 def _score(
     query: Tensor,
     key: Tensor,
@@ -103,6 +102,9 @@ def _score(
         query.new_empty(_shape(layouts[-1], sizes, head_size), dtype=dtype),
         query.new_empty(lse, dtype=torch.float32),
     )
+
+
+register_fake("npu::npu_fused_infer_attention_score", _score)
 
 
 @register_fake("npu::npu_fused_infer_attention_score_v2")

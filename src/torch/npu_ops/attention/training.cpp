@@ -110,7 +110,12 @@ class StatisticsLayout {
 void add_mask(const Composition& call, const Arguments& arguments, bool packed, Problem& problem) {
   const at::Tensor mask =
       apply_sparse_mode(call, arguments, arguments.integer("sparse_mode"), problem);
-  if (!mask.defined()) return;
+  if (!mask.defined()) {
+    // Only the inference operators take a compressed mask with leading axes.
+    const at::Tensor compressed = arguments.tensor("atten_mask");
+    if (compressed.defined()) call.expect_rank("atten_mask", compressed, 2, 2);
+    return;
+  }
 
   using Sizes = c10::IntArrayRef;
   const auto [items, heads, rows, keys] = score_shape(problem);
@@ -372,7 +377,7 @@ Stack call_without_tensors(const char* op, const Arguments& arguments) {
     const c10::IValue& value = arguments[name];
     const bool is_list = name.starts_with("actual_seq_");
     if (!value.isTensor() || !(is_list || name == "seed" || name == "offset")) return value;
-    const at::Tensor tensor = value.toTensor();
+    const at::Tensor& tensor = value.toTensor();
     if (!c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/false)) {
       throw Error(ErrorDomain::kOps, ErrorCode::kType,
                   concat(arguments.op(), ": ", name, " must hold integers, got ", tensor.dtype()));
