@@ -36,7 +36,7 @@ test-python: build
 	$(python) -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
 
 # Unchanged third-party libraries on npu.
-test-clients: build $(if $(OFFLINE),,.venv/requirements-clients.txt)
+test-clients: build $(if $(OFFLINE),,.venv/requirements-clients.txt .venv/llamafactory)
 	$(python) -m pytest tests/clients $(PYTEST_ARGS)
 
 bench: build
@@ -44,6 +44,7 @@ bench: build
 	$(python) benchmarks/attention.py
 	$(python) benchmarks/copies.py
 	$(python) benchmarks/fused.py
+	$(python) benchmarks/qwen3_moe.py
 
 build: $(environment)
 	CMAKE_ARGS="-DANYNPU_WERROR=ON $(CMAKE_ARGS)" $(python) -m pip install --quiet \
@@ -96,3 +97,8 @@ clean:
 .venv/requirements-%.txt: requirements-%.txt | $(environment)
 	$(python) -m pip install --quiet -r $<
 	cp $< $@
+
+# Its kernels need none of its many requirements, which would hold the other libraries back.
+.venv/llamafactory: | $(environment)
+	$(python) -m pip install --quiet --no-deps llamafactory==0.9.5
+	touch $@

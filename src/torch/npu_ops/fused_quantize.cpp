@@ -57,11 +57,12 @@ std::tuple<Tensor, Tensor> dequant_swiglu_quant(T x, Maybe weight_scale, Maybe a
   const auto by_row = [&](std::string_view argument, Maybe values, ScalarTypes dtypes,
                           int64_t length) {
     if (!is_given(values)) return Tensor();
-    const Composition::Shapes alone = {{1, length}, {length}, {1}};
-    const Composition::Shapes grouped = {{groups, length}, {groups}};
-    op.expect(argument, *values, dtypes, groups == 1 ? alone : grouped);
-    const Tensor table = values->reshape({groups, -1});
-    return groups == 1 ? table : table.index_select(0, row_groups);
+    if (groups == 1) {
+      op.expect(argument, *values, dtypes, {{1, length}, {length}, {1}});
+      return values->reshape({1, -1});
+    }
+    op.expect(argument, *values, dtypes, {{groups, length}, {groups}});
+    return values->reshape({groups, -1}).index_select(0, row_groups);
   };
 
   Tensor u = x;

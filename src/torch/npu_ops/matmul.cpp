@@ -194,12 +194,18 @@ Tensor weight_quant_batchmatmul(const Tensor& x, const Tensor& weight,
   check_width(op, "weight", layer, k);
   op.check(run == 0 || (run > 0 && run % 32 == 0 && run < k),
            "antiquant_group_size must be 0 or a multiple of 32 below K = ", k, ", got ", run);
-  const Composition::Shapes per_output = {{1}, {n}, {1, 1}, {1, n}};
-  const Composition::Shapes per_run = {{run > 0 ? (k + run - 1) / run : 1, n}};
+  const auto expect_parameter = [&](std::string_view argument, const Tensor& values,
+                                    ScalarTypes dtypes, bool by_run) {
+    if (by_run) {
+      op.expect_if_given(argument, values, dtypes, {{(k + run - 1) / run, n}});
+    } else {
+      op.expect_if_given(argument, values, dtypes, {{1}, {n}, {1, 1}, {1, n}});
+    }
+  };
   const c10::ScalarType dtype = x.scalar_type();
-  op.expect("antiquant_scale", antiquant_scale, {dtype}, run > 0 ? per_run : per_output);
-  op.expect_if_given("antiquant_offset", layer.antiquant_offset, {dtype},
-                     run > 0 ? per_run : per_output);
+  op.expect_rank("antiquant_scale", antiquant_scale, 1, 2);
+  expect_parameter("antiquant_scale", antiquant_scale, {dtype}, run > 0);
+  expect_parameter("antiquant_offset", layer.antiquant_offset, {dtype}, run > 0);
   op.expect_if_given("bias", layer.bias, kFloatTypes, {{n}, {1, n}});
   limit_bias_dtype(op, layer.bias, dtype);
   if (!is_given(quant_scale)) {
@@ -207,8 +213,8 @@ Tensor weight_quant_batchmatmul(const Tensor& x, const Tensor& weight,
     return layer.apply(x, dtype);
   }
 
-  op.expect("quant_scale", *quant_scale, {at::kFloat, at::kLong}, per_output);
-  op.expect_if_given("quant_offset", given(quant_offset), {at::kFloat}, per_output);
+  expect_parameter("quant_scale", *quant_scale, {at::kFloat, at::kLong}, false);
+  expect_parameter("quant_offset", given(quant_offset), {at::kFloat}, false);
   const Affine affine = read_scale(*quant_scale, given(quant_offset));
   return quantize(layer.apply(x, at::kFloat), Scaling::kMultiply, affine.scale, affine.offset);
 }
@@ -310,8 +316,11 @@ Tensor ffn(const Tensor& x, const Tensor& weight1, const Tensor& weight2,
     op.check(first.scale.defined() && second.scale.defined(),
              "int8 inputs need deq_scale1 and deq_scale2");
     const int64_t count = std::max<int64_t>(std::ssize(experts), 1);
-    const Composition::Shapes shared = {{1}, {width}}, by_expert = {{count}, {count, width}};
-    op.expect("scale", given(scale), {at::kFloat}, experts.empty() ? shared : by_expert);
+    if (experts.empty()) {
+      op.expect("scale", given(scale), {at::kFloat}, {{1}, {width}});
+    } else {
+      op.expect("scale", given(scale), {at::kFloat}, {{count}, {count, width}});
+    }
     op.expect_if_given("offset", given(offset), {at::kFloat}, {{count}});
     result =
         op.dtype_argument("output_dtype", static_cast<int64_t>(output_dtype.value_or(at::kHalf)),

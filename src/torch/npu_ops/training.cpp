@@ -122,8 +122,11 @@ Tensor cross_entropy_loss_backward(T grad_loss, T log_prob, T target, Maybe weig
   op.unsupported("grad_zloss", is_given(grad_zloss) && grad_zloss->numel() > 0);
   const LossTerms terms = loss_terms(op, "log_prob", log_prob, target, given(weight), reduction,
                                      ignore_index, label_smoothing, zloss_scale);
-  const Composition::Shapes reduced = {{1}, {}}, by_row = {target.sym_sizes()};
-  op.expect("grad_loss", grad_loss, kFloatTypes, reduction == "none" ? by_row : reduced);
+  if (reduction == "none") {
+    op.expect("grad_loss", grad_loss, kFloatTypes, {target.sym_sizes()});
+  } else {
+    op.expect("grad_loss", grad_loss, kFloatTypes, {{1}, c10::SymIntArrayRef()});
+  }
   op.limit(rules::kCrossEntropyForm, label_smoothing == 0, "label_smoothing is ", label_smoothing);
 
   Tensor grad = -grad_loss.to(at::kFloat);
