@@ -11,6 +11,7 @@ from acl_library import int64s, library
 NULLPTR, INVALID, TILING = 161001, 161002, 561002
 REFUSE_IN_THE_API_LAYER = {
     "Cast",
+    "DynamicQuant",
     "MoeTokenPermuteGrad",
     "MoeTokenPermuteWithEpGrad",
     "MoeTokenPermuteWithRoutingMap",

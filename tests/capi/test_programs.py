@@ -50,7 +50,7 @@ def test_each_header_stands_alone_and_may_repeat(tmp_path, compiler, standard):
         line = f"#include <{header.relative_to(include)}>\n"
         (tmp_path / f"{header.stem}.c").write_text(f"{line}{line}aclError status = ACL_SUCCESS;\n")
     sources = list(tmp_path.iterdir())
-    assert len(sources) == 30
+    assert len(sources) == 38
     run(compiler, f"-std={standard}", *STRICT, "-fsyntax-only", f"-I{include}", *sources)
 
 

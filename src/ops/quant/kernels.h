@@ -46,7 +46,7 @@ struct PackInt4 {
   uint8_t* out = nullptr;
 
   ANYNPU_HOST_DEVICE void operator()(int64_t i) const {
-    out[i] = static_cast<uint8_t>((values[2 * i] & 0xF) | (values[2 * i + 1] << 4));
+    out[i] = static_cast<uint8_t>(values[2 * i] % 16 + values[2 * i + 1] * 16);
   }
 };
 

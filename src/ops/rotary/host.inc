@@ -2,7 +2,7 @@
 
 template <size_t... kLane>
 inline Floats swap_neighbours(Floats values, std::index_sequence<kLane...> /*lanes*/) {
-  return __builtin_shufflevector(values, values, (kLane ^ 1)...);
+  return __builtin_shufflevector(values, values, (kLane ^ 1U)...);
 }
 inline Floats swap_neighbours(Floats values) {
   return swap_neighbours(values, std::make_index_sequence<kLanes>());
