@@ -28,10 +28,12 @@ def project_files() -> list[str]:
 
 
 def compile_flags() -> dict[str, list[str]]:
-    """Each C++ file's flags, less GCC's precompiled header, which clang cannot read."""
+    """Each C++ file's flags, less what only GCC has: its precompiled header and OpenMP."""
     flags = {}
     for entry in json.loads((BUILD / "wheel/compile_commands.json").read_text()):
-        command = re.sub(r" -Winvalid-pch -include \S+| -Werror| -o .*", "", entry["command"])
+        command = re.sub(
+            r" -Winvalid-pch -include \S+| -Werror| -fopenmp| -o .*", "", entry["command"]
+        )
         flags[os.path.relpath(entry["file"])] = shlex.split(command)[1:]
     return flags
 

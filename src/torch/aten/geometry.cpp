@@ -42,7 +42,7 @@ const at::Tensor& resize_(const at::Tensor& self, c10::IntArrayRef sizes,
   }
   if (self.sizes() != sizes) reshape_in_place(self, sizes, {}, self.storage_offset());
   if (memory_format) self.unsafeGetTensorImpl()->empty_tensor_restride(*memory_format);
-  return self;
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter): ATen's signature.
 }
 
 at::Tensor& set_storage_(at::Tensor& self, c10::Storage storage, int64_t offset,

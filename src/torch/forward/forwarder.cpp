@@ -47,7 +47,7 @@ void map_tensors(c10::IValue& value, const Map& map) {
       map_tensors(element, map);
       mapped.push_back(std::move(element));
     }
-    value = std::move(mapped);
+    value = mapped;
   }
 }
 
@@ -189,13 +189,14 @@ class ForwardedCall {
     }
     torch::jit::Stack arguments(std::move_iterator(values.begin()),
                                 std::move_iterator(values.end()));
-    stream.launch(traits_.name, [op = op_, keys = engine_keys_, &stream,
-                                 arguments = std::move(arguments)] {
-      const EngineScope scope(stream);
-      // A copy: boxed kernels with several out= results use them after dropping their arguments.
-      torch::jit::Stack stack = arguments;
-      op.redispatchBoxed(keys, &stack);
-    });
+    stream.launch(traits_.name,
+                  [op = op_, keys = engine_keys_, &stream, arguments = std::move(arguments)] {
+                    const EngineScope scope(stream);
+                    // A copy: boxed kernels with several out= results use them after dropping their
+                    // arguments.
+                    torch::jit::Stack stack = arguments;
+                    op.redispatchBoxed(keys, &stack);
+                  });
     torch::jit::drop(stack_, traits_.argument_count);
     stack_.insert(stack_.end(), results.begin(), results.end());
   }
