@@ -84,7 +84,7 @@ class Plain:
         ends = ends.int()
         gate, up = torch._grouped_mm(x[order // chosen.shape[1]], gate_up, ends).chunk(2, -1)
         rows = torch._grouped_mm(F.silu(gate) * up, down, ends)
-        return (rows[inverse].unflatten(0, chosen.shape) * probs.unsqueeze(-1)).sum(1)
+        return (rows[inverse].view(*chosen.shape, -1) * probs.unsqueeze(-1)).sum(1)
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(logits, labels)

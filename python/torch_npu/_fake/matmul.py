@@ -1,5 +1,4 @@
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from torch.library import get_ctx, register_fake
 
 from torch_npu._fake.quantization import storage_dtype, with_width
 
-Ints = Sequence[int] | None
+Ints = list[int] | None
 
 
 def _outputs(weight: Tensor) -> int:
@@ -44,6 +43,7 @@ def grouped_matmul(
     if single:
         return [first.new_empty((sum(one.shape[0] for one in x), widths[0]), dtype=dtype)]
 
+    rows: list[int | torch.SymInt]
     if len(x) == 1 and isinstance(group_list, Tensor):
         rows = [get_ctx().new_dynamic_size() for _ in widths]
     elif len(x) == 1 and group_list:
