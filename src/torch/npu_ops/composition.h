@@ -23,7 +23,7 @@ inline at::Tensor given(const MaybeTensor& tensor) { return tensor.value_or(at::
 // operator chooses its own precision. The checks also work on fake tensors with symbolic sizes.
 class Composition final : public TorchCall {
  public:
-  using Shapes = std::initializer_list<c10::SymIntArrayRef>;
+  using Shapes = std::initializer_list<c10::SymIntArrayRef>;  // In a variable it would dangle.
 
   using TorchCall::TorchCall;
 

@@ -3,7 +3,6 @@
 
 #include <ATen/ops/_grouped_mm.h>
 #include <ATen/ops/cat.h>
-#include <ATen/ops/mm.h>
 
 #include <algorithm>
 #include <vector>
@@ -251,11 +250,10 @@ class GroupedMatmul {
     for (const Group& group : groups) {
       if (group.size() == 0) continue;
       const Layer layer = layer_of(group.index);
-      Tensor rows = group.of(y);
       if (layer.weight.is_floating_point() && !layer.bias.defined()) {
-        at::mm_out(rows, group.of(x_), layer.weight);
+        multiply_into(group.of(y), group.of(x_), layer.weight);
       } else {
-        rows.copy_(multiply(group));
+        group.of(y).copy_(multiply(group));
       }
     }
     y.slice(0, groups.empty() ? 0 : groups.back().end).zero_();
@@ -308,7 +306,7 @@ class GroupedMatmul {
     const Tensor y = x_.new_empty({group_count(), x_.size(0), outputs()});
     Tensors parts = y.unbind();
     for (const Group& group : read_groups(x_.size(1))) {
-      at::mm_out(parts[group.index], group.of(x_, 1), group.of(in_.weight.front()));
+      multiply_into(parts[group.index], group.of(x_, 1), group.of(in_.weight.front()));
     }
     if (single_result()) return {y};
     for (Tensor& part : parts) part = part.clone();  // Results must not share memory.

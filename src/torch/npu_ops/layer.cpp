@@ -1,6 +1,7 @@
 #include "torch/npu_ops/layer.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/_int_mm.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/constant_pad_nd.h>
@@ -66,10 +67,27 @@ Tensor integer_product(const Tensor& x, const Tensor& weight) {
   return sums;
 }
 
+// Asks PyTorch, which has the question only if it was built with oneDNN.
+bool onednn_says(const char* question) {
+  const auto op = c10::Dispatcher::singleton().findSchema({question, ""});
+  torch::jit::Stack stack;
+  if (op) op->callBoxed(stack);
+  return op && stack.back().toBool();
+}
+
+// On a CPU without 16-bit arithmetic, PyTorch's products of all but a few rows are many times
+// slower than widening both sides.
+bool is_faster_in_float32(const Tensor& x) {
+  if (!on_host() || x.scalar_type() == at::kFloat || x.size(0) < 4) return false;
+  static const bool has_float16 = onednn_says("mkldnn::_is_mkldnn_fp16_supported");
+  static const bool has_bfloat16 = onednn_says("mkldnn::_is_mkldnn_bf16_supported");
+  return !(x.scalar_type() == at::kHalf ? has_float16 : has_bfloat16);
+}
+
 // Rounds once, after adding the bias.
 Tensor float_product(const Tensor& x, const Tensor& weight, const Tensor& bias,
                      c10::ScalarType result) {
-  if (result == x.scalar_type()) {
+  if (result == x.scalar_type() && !is_faster_in_float32(x)) {
     if (!bias.defined()) return at::mm(x, weight);
     if (bias.scalar_type() == result) return at::addmm(bias, x, weight);
   }
@@ -80,6 +98,14 @@ Tensor float_product(const Tensor& x, const Tensor& weight, const Tensor& bias,
 }
 
 }  // namespace
+
+void multiply_into(Tensor out, const Tensor& x, const Tensor& weight) {
+  if (is_faster_in_float32(x)) {
+    out.copy_(float_product(x, weight, {}, at::kFloat));
+  } else {
+    at::mm_out(out, x, weight);
+  }
+}
 
 int64_t Layer::inputs() const {
   return weight.size(-2) * (is_packed_along_k(weight) ? kInt4PerWord : 1);

@@ -9,6 +9,9 @@
 // The matrix product behind every operator that multiplies by a weight.
 namespace anynpu::backend {
 
+// out = x @ weight, for floats of one dtype.
+void multiply_into(at::Tensor out, const at::Tensor& x, const at::Tensor& weight);
+
 // A weight with its parameters, any of which may be undefined. With a 3-D weight, all of them have
 // a first axis of experts.
 struct Layer {
