@@ -19,7 +19,7 @@ void run_on_host(const Gate& gate) {
 }
 
 void run_on_host(const Quantize& quantize) {
-  dispatch_float(quantize.tokens.dtype, [&]<class T>() {
+  dispatch_float(quantize.tokens.dtype, [&]<class T> {
     parallel_for(quantize.rows, grain(quantize.width * 4), [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) quantize.run<T>(row, SoloTeam{});
     });

@@ -64,7 +64,7 @@ void run_on_host(const Permute& permute) {
 }
 
 void run_on_host(const Combine& combine) {
-  dispatch_float(combine.dtype, [&]<class T>() {
+  dispatch_float(combine.dtype, [&]<class T> {
     split_tokens(combine.slots, combine.width * size_of(combine.dtype),
                  [&](int64_t begin, int64_t end) {
                    ANYNPU_SIMD_SELECT(combine_tokens<T>)(combine, begin, end);
@@ -76,7 +76,7 @@ void run_on_host(const SpreadDot& spread) {
   const int64_t row_bytes = spread.width * size_of(spread.dtype);
   std::vector<int32_t> owners;
   if (row_bytes > 0) owners = assign_rows(spread.slots, spread.out, spread.out_rows, row_bytes);
-  dispatch_float(spread.dtype, [&]<class T>() {
+  dispatch_float(spread.dtype, [&]<class T> {
     split_tokens(spread.slots, row_bytes, [&](int64_t begin, int64_t end) {
       ANYNPU_SIMD_SELECT(spread_dot_tokens<T>)(spread, owners, begin, end);
     });
