@@ -226,14 +226,19 @@ def messages(rank, size):
         work.wait()
     same([first, second], [values(before, 3), values(before, 2, 2)])
 
-    # They match by order, not by tag.
-    if rank == 0 and size > 1:
+
+@case
+def messages_match_by_order_and_tags_warn(rank, size):
+    if size == 1 or rank > 1:
+        return
+    with pytest.warns(UserWarning, match="tag=[13] has no effect") as caught:
         for tag, count in [(1, 5), (2, 0), (3, 2)]:
-            dist.send(values(tag, count).npu(), 1, tag=tag)
-    elif rank == 1:
-        for tag, count in [(1, 5), (2, 0), (3, 2)]:
-            dist.recv(got := room(count), 0, tag=4 - tag)
-            same(got, values(tag, count))
+            if rank == 0:
+                dist.send(values(tag, count).npu(), 1, tag=tag)
+            else:
+                dist.recv(got := room(count), 0, tag=4 - tag)
+                same(got, values(tag, count))
+    assert len(caught) == 1
 
 
 @case
@@ -296,7 +301,8 @@ def options(rank, size):
     given = torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()
     given.hccl_config = {"hccl_buffer_size": 300, "group_name": "custom"}
     given.is_high_priority_stream = True
-    group = dist.new_group(pg_options=copy.deepcopy(given))
+    with pytest.warns(UserWarning, match="hccl_buffer_size.* has no effect"):
+        group = dist.new_group(pg_options=copy.deepcopy(given))
     backend = backend_of(group)
     assert backend.options.hccl_config == given.hccl_config
     assert backend.options.global_ranks_in_group == list(range(size))

@@ -136,6 +136,15 @@ def test_single_and_listed_tensors(many_x, many_weights, split_item, as_list):
     assert_close(torch.cat(results), row_groups(x, weight, SIZES), torch.float32)
 
 
+@pytest.mark.parametrize("unread", [{"group_type": 2}, {"group_list_type": 1}, {"act_type": 1}])
+def test_arguments_that_a_list_of_ends_overrides_warn(unread):
+    x, weight, ends = randn(40, 8), randn(4, 8, 6), COUNTS.cumsum(0).tolist()
+    [(name, value)] = unread.items()
+    with pytest.warns(UserWarning, match=f"{name}={value} has no effect"):
+        [y] = on_npu(gmm, [x], list(weight), group_list=ends, split_item=3, **unread)
+    assert_close(y, row_groups(x, weight, SIZES), torch.float32)
+
+
 def test_groups_named_by_pairs():
     x, weight = integers(10, 16), integers(3, 16, 8)
     pairs = torch.tensor([[2, 6], [0, 4], [1, 0]])

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from torch_npu import _C
+from torch_npu._warnings import warn_no_effect
 from torch_npu.distributed._native import ProcessGroupHCCL
 
 _TEXT_SETTINGS = ("group_name", "hccl_algo", "hccl_retry_enable", "hccl_retry_params")
@@ -81,6 +82,8 @@ def _check_config(config: dict[str, int | str]) -> None:
             raise RuntimeError(f"Value type of {key} should be string. Got {value!r}")
         if key in _NUMBER_SETTINGS and not isinstance(value, int):
             raise RuntimeError(f"Value type of {key} should be int. Got {value!r}")
+        if key not in ("group_name", "hccl_exec_timeout"):
+            warn_no_effect(f"hccl_config[{key!r}]")
     if int(config.get("hccl_exec_timeout", 0)) > _INT32_MAX:
         raise RuntimeError(f"Value type of hccl_exec_timeout exceeds INT32_MAX({_INT32_MAX}).")
 

@@ -7,6 +7,7 @@
 
 #include "runtime/devices.h"
 #include "runtime/error.h"
+#include "runtime/hooks.h"
 #include "torch/device/streams.h"
 #include "torch/distributed/collectives.h"
 
@@ -86,6 +87,13 @@ const Item& only(const std::vector<Item>& items, std::string_view op) {
   if (items.size() == 1) return items[0];
   throw Error(ErrorDomain::kDist, ErrorCode::kParam,
               concat(op, ": a rank takes part with one tensor or list, got ", items.size()));
+}
+
+void warn_if_tagged(std::string_view op, int tag) {
+  if (tag == 0) return;
+  warn_once("hccl tag", concat(op, ": tag=", tag,
+                               " has no effect, here or on Ascend. HCCL matches the messages "
+                               "between two ranks by their order."));
 }
 
 ReduceOp from_c10d(const c10d::ReduceOp& op) {
@@ -245,12 +253,13 @@ WorkPtr ProcessGroup::barrier(const c10d::BarrierOptions& opts) {
   return work(OpType::BARRIER, {}, hccl::barrier(*group_, barrier_device(opts), how(opts)));
 }
 
-// As in HCCL, messages match by their order, whatever their tags.
-WorkPtr ProcessGroup::send(Tensors& tensors, int peer, int /*tag*/) {
+WorkPtr ProcessGroup::send(Tensors& tensors, int peer, int tag) {
+  warn_if_tagged("send", tag);
   return post({.tensor = only(tensors, "send"), .peer = peer, .outgoing = true});
 }
 
-WorkPtr ProcessGroup::recv(Tensors& tensors, int peer, int /*tag*/) {
+WorkPtr ProcessGroup::recv(Tensors& tensors, int peer, int tag) {
+  warn_if_tagged("recv", tag);
   return post({.tensor = only(tensors, "recv"), .peer = peer, .outgoing = false});
 }
 

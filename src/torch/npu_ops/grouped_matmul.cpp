@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "ops/groups/groups.h"
+#include "runtime/hooks.h"
 #include "runtime/rule_table.h"
 #include "torch/device/streams.h"
 #include "torch/graph/graph.h"
@@ -377,14 +378,24 @@ Tensors grouped_matmul(at::TensorList x, at::TensorList weight, MaybeList bias, 
       .run();
 }
 
+// Upstream's overload for a list of integers takes some arguments that it does not read.
+void warn_unread_with_list(const char* argument, int64_t value) {
+  warn_once(concat("npu_grouped_matmul ", argument),
+            concat("npu_grouped_matmul: ", argument, "=", value,
+                   " has no effect when group_list is a Python list, here or on Ascend. Such a "
+                   "list holds the ends of groups of rows. Pass a tensor instead."));
+}
+
 Tensors grouped_matmul_by_list(at::TensorList x, at::TensorList weight, MaybeList bias,
                                MaybeList scale, MaybeList offset, MaybeList antiquant_scale,
                                MaybeList antiquant_offset, MaybeList per_token_scale,
                                at::OptionalIntArrayRef group_list, MaybeList activation_input,
                                MaybeList activation_quant_scale, MaybeList activation_quant_offset,
-                               MaybeInt split_item, MaybeInt /*group_type*/,
-                               MaybeInt /*group_list_type*/, MaybeInt /*act_type*/,
-                               std::optional<c10::ScalarType> output_dtype) {
+                               MaybeInt split_item, MaybeInt group_type, MaybeInt group_list_type,
+                               MaybeInt act_type, std::optional<c10::ScalarType> output_dtype) {
+  if (group_type.value_or(0) > 0) warn_unread_with_list("group_type", *group_type);
+  if (group_list_type.value_or(0) != 0) warn_unread_with_list("group_list_type", *group_list_type);
+  if (act_type.value_or(0) != 0) warn_unread_with_list("act_type", *act_type);
   Arguments arguments{x,
                       weight,
                       bias,
