@@ -56,11 +56,13 @@ def test_the_example(launcher):
 
 
 @pytest.mark.parametrize("size", SEVERAL[:1])
-def test_accelerate(size):
+def test_accelerate(size, tmp_path):
     pytest.importorskip("accelerate")
-    options = ["--nproc-per-node", size, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    address = ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
     script = Path(__file__).with_name("with_accelerate.py")
-    done = run_process("-m", "torch.distributed.run", *options, script, **PLAIN)
+    # `accelerate launch` counts the devices, and so finds that the run is distributed.
+    launcher = ["-m", "accelerate.commands.launch", *address]
+    done = run_process(*launcher, script, ANYNPU_DEVICES=size, OMP_NUM_THREADS=1, HF_HOME=tmp_path)
     assert "trained with DistributedType.MULTI_NPU" in done.stdout
 
 
