@@ -1,6 +1,9 @@
 import io
+import shutil
 import signal
 import stat
+import subprocess
+import sys
 import threading
 import zipfile
 
@@ -86,7 +89,7 @@ def test_mistakes_raise_in_the_caller(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["other"]
 
 
-def test_a_full_disk_is_reported_and_writes_end_before_the_process(tmp_path):
+def test_a_failed_write_is_reported_and_writes_end_before_the_process(tmp_path):
     torch.save("earlier", tmp_path / "full")
     done = run_python(f"""
         import atexit, os, resource
@@ -104,6 +107,27 @@ def test_a_full_disk_is_reported_and_writes_end_before_the_process(tmp_path):
     code = "import sys, torch; print(torch.load(sys.argv[1], 'cpu'), 'torch_npu' in sys.modules)"
     plain = run_process("-c", code, tmp_path / "last", TORCH_DEVICE_BACKEND_AUTOLOAD=0)
     assert plain.stdout.strip() == "{'weight': tensor([0., 1., 2.])} False"
+
+
+def test_a_full_disk_leaves_the_earlier_checkpoint(tmp_path):
+    def on_a_small_disk(*command):
+        mount = 'mount -t tmpfs -o size=1m none "$0" && cd "$0" && exec "$@"'
+        shell = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, tmp_path]
+        return subprocess.run([*shell, *command], capture_output=True, text=True, check=False)
+
+    if not shutil.which("unshare") or on_a_small_disk("true").returncode != 0:
+        pytest.skip("cannot mount a file system")
+    code = """if True:
+        import os, torch, torch_npu
+        torch.save("earlier", "full")
+        torch_npu.utils.save_async(torch.ones(1 << 20, device="npu"), "full")
+        torch_npu.utils.save_async(torch.ones(1 << 17, device="npu"), "half")  # Needs the room back.
+        torch_npu.utils._background_writer.wait()
+        print(sorted(os.listdir()), torch.load("full"), torch.load("half").sum().item())
+    """
+    done = on_a_small_disk(sys.executable, "-c", code)
+    assert f"save_async failed to write {tmp_path / 'full'}: [Errno 28]" in done.stderr
+    assert done.stdout.strip() == f"['full', 'half'] earlier {2.0**17}"
 
 
 def test_dying_during_a_write_leaves_the_earlier_checkpoint(tmp_path):
