@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
+from support import full_opcheck
+
 HALVES = [torch.float16, torch.bfloat16]
 FLOATS = [torch.float32, *HALVES]
 
@@ -22,9 +24,7 @@ def opcheck(op, *args, differentiable=False, **kwargs):
     args, kwargs = to_npu((args, kwargs))
     if differentiable:
         args[0].requires_grad_()
-    # PyTorch checks the registration of autograd only for its own devices.
-    checks = ["test_schema", "test_faketensor", "test_aot_dispatch_dynamic"]
-    torch.library.opcheck(op, args, kwargs, test_utils=checks)
+    full_opcheck(op, args, kwargs)
 
 
 def randn(*shape, dtype=torch.float32):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import torch_npu
 from fused.attention import arranged, assert_close, band, compressed, on_npu, randn, reference
+from support import full_opcheck
 
 attention = torch_npu.npu_fusion_attention
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -403,9 +404,7 @@ def test_opcheck(layout):
     options = {"atten_mask": compressed(), "sparse_mode": 3, "sink": torch.randn(4).npu()}
     if layout == "TND":
         options |= {"actual_seq_qlen": [4, 9], "actual_seq_kvlen": [4, 9]}
-    # PyTorch checks the registration of autograd only for its own devices.
-    checks = ["test_schema", "test_faketensor", "test_aot_dispatch_dynamic"]
-    torch.library.opcheck(attention.default, (*inputs, 4, layout), options, test_utils=checks)
+    full_opcheck(attention.default, (*inputs, 4, layout), options)
 
     with torch.no_grad():
         out, maxima, sums, *_ = attention(*inputs, 4, layout, **options)

@@ -7,6 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import torch_npu
 from moe.calls import LABELS, sample_calls
 from moe.harness import random_experts, to_npu
+from support import full_opcheck
 
 DIFFERENTIABLE = {
     "permute",
@@ -36,9 +37,7 @@ def test_opcheck(label):
         if not one.kwarg_only
     ]
     kwargs = {name: value for name, value in arguments.items() if name in keywords}
-    # PyTorch checks the registration of autograd only for its own devices.
-    checks = ["test_schema", "test_faketensor", "test_aot_dispatch_dynamic"]
-    torch.library.opcheck(op, args, kwargs, test_utils=checks)
+    full_opcheck(op, args, kwargs)
 
 
 def test_one_traced_graph_serves_any_number_of_tokens():
