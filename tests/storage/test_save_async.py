@@ -121,7 +121,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoint(tmp_path):
         import os, torch, torch_npu
         torch.save("earlier", "full")
         torch_npu.utils.save_async(torch.ones(1 << 20, device="npu"), "full")
-        torch_npu.utils.save_async(torch.ones(1 << 17, device="npu"), "half")  # Needs the room back.
+        torch_npu.utils.save_async(torch.ones(1 << 17, device="npu"), "half")  # Needs the room.
         torch_npu.utils._background_writer.wait()
         print(sorted(os.listdir()), torch.load("full"), torch.load("half").sum().item())
     """
