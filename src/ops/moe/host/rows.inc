@@ -55,6 +55,14 @@ inline bool starts_cache_line(const void* row) {
   return reinterpret_cast<uintptr_t>(row) % kCacheLine == 0;
 }
 
+// The partial cache lines at a row's ends take ordinary stores, and a miss there holds up all the
+// uncached ones behind it.
+inline void prefetch_shared_lines(const void* row, int64_t bytes) {
+  const char* end = static_cast<const char*>(row) + bytes;
+  if (!starts_cache_line(row)) __builtin_prefetch(row, 1);
+  if (!starts_cache_line(end)) __builtin_prefetch(end - 1, 1);
+}
+
 // A live slot.
 template <class T>
 struct Term {
@@ -100,9 +108,11 @@ inline void spread_tokens(const moe::Spread& spread, std::span<const int32_t> ow
     for (int64_t slot = slots.first(token); slot < slots.first(token + 1); ++slot) {
       const int64_t row = slots.row(token, slot);
       if (row < 0 || (!owners.empty() && owners[row] != slot)) continue;
+      char* next_to = static_cast<char*>(spread.out) + row * bytes;
+      if (uncached) prefetch_shared_lines(next_to, bytes);
       copy_pending(tokens + token * bytes);
       from = tokens + token * bytes;
-      to = static_cast<char*>(spread.out) + row * bytes;
+      to = next_to;
     }
   }
   copy_pending(from);
@@ -124,6 +134,9 @@ void collect_terms(const moe::Combine& combine, int64_t token, std::vector<Term<
     if (term.weight != 0 || !combine.skip_zero_weights) terms.push_back(term);
   }
 }
+
+// How far ahead the sums prefetch. Wider vectors use up a row sooner.
+inline constexpr int64_t kLeadBytes = std::max<int64_t>(512, 64 * kLanes);
 
 // Meanwhile it prefetches the blocks that are `lead` columns further on.
 template <class T>
@@ -155,7 +168,7 @@ template <class T>
                                 int64_t width, T* out, bool large) {
   const int64_t head = large ? -reinterpret_cast<uintptr_t>(out) % kCacheLine / sizeof(T) : 0;
   const bool uncached = large && starts_cache_line(out + head);
-  const int64_t lead = std::min<int64_t>(1024 / sizeof(T), width);
+  const int64_t lead = std::min<int64_t>(kLeadBytes / sizeof(T), width);
   sum_edge(terms, 0, head, width, out);
   int64_t column = head;
   for (; column + kBlock <= width; column += kBlock) {
@@ -241,6 +254,7 @@ void spread_dot_tokens(const moe::SpreadDot& spread, std::span<const int32_t> ow
           slot, row, static_cast<const T*>(spread.tokens) + token * width,
           make_term<T>(spread, slot, row),
           owners[row] == slot ? static_cast<T*>(spread.out) + row * width : nullptr};
+      if (uncached && product.out != nullptr) prefetch_shared_lines(product.out, width * sizeof(T));
       if (pending) run_pending(product);
       pending = product;
     }
