@@ -156,7 +156,9 @@ def test_scheduled_cycles(tmp_path, x):
     schedule = profiler.schedule(wait=1, warmup=1, active=2, repeat=3)
     handler = profiler.tensorboard_trace_handler(tmp_path)
     with profiler.profile(schedule=schedule, on_trace_ready=handler) as prof:
-        for _ in range(9):  # It ends in the third warm-up.
+        for step in range(9):  # It ends in the third warm-up.
+            if step == 1:  # Work that is still queued when the recording starts must not count.
+                torch.npu._sleep(100_000_000)
             x + x
             prof.step()
     steps = []

@@ -1,5 +1,6 @@
 """One profiling cycle: PyTorch's profiler, the streams' timeline and the marks, together."""
 
+import contextlib
 import dataclasses
 import gc
 import os
@@ -23,6 +24,11 @@ _exclusive = threading.Lock()
 
 def supported_activities() -> set[ProfilerActivity]:
     return {ProfilerActivity.CPU, ProfilerActivity.PrivateUse1}
+
+
+def _synchronize() -> None:
+    for device in _C._devices_in_use():
+        npu.synchronize(device)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +73,9 @@ class _Cycle:
             raise
 
     def start(self) -> None:
+        if self._on_gpu:  # Or the kernels of earlier steps that are still queued would count.
+            with contextlib.suppress(RuntimeError):  # CUDA's errors last: stop() raises them.
+                _synchronize()
         self.pytorch._start_trace()
         self._root.__enter__()
         self.started = True
@@ -79,8 +88,7 @@ class _Cycle:
     def stop(self) -> Recording:
         """Raises the error of queued work, as any synchronisation does, but stops even so."""
         try:
-            for device in _C._devices_in_use():
-                npu.synchronize(device)
+            _synchronize()
         finally:
             if self._on_collection in gc.callbacks:
                 gc.callbacks.remove(self._on_collection)
