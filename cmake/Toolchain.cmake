@@ -17,6 +17,8 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 # Fused multiply-adds stay off so that both engines round alike.
 add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Wall;-Wextra;-ffp-contract=off>"
                     "$<$<COMPILE_LANGUAGE:CXX>:-Wno-missing-field-initializers>")
+# Each operator makes dozens of calls within and between the libraries: let them go directly.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fno-plt;-fno-semantic-interposition>")
 if(ANYNPU_WERROR)
   add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Werror>")
 endif()

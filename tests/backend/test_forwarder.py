@@ -1,6 +1,7 @@
 """Standard operators on npu tensors: what a plain forwarder would get wrong."""
 
 import copy
+import gc
 import threading
 
 import pytest
@@ -406,6 +407,33 @@ def test_an_alias_is_reused_across_shapes_dtypes_and_modes():
                 first(on_npu) + 1
             for op in (lambda x: x + x, lambda x: x.flip(0)):  # Unboxed, and boxed.
                 assert op(second(on_npu)).cpu().equal(op(second(base)))
+
+
+def test_spare_aliases_keep_no_bytes_however_many_a_call_needs():
+    def active():
+        torch.npu.synchronize()
+        return torch.npu.memory_stats()["active_bytes.all.current"]
+
+    def work():
+        parts = [torch.full((3,), float(i), device="npu") for i in range(1500)]
+        sums.append(torch.cat(torch._foreach_add(parts, parts)).sum().item())
+
+    gc.collect()
+    sums, before = [], active()
+    work()
+    (thread := threading.Thread(target=work)).start()
+    thread.join()
+    assert sums == [3 * 1500 * 1499] * 2 and active() <= before
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_list_that_the_caller_keeps_is_left_alone():
+    @torch.jit.script
+    def joined(parts: list[torch.Tensor]):
+        return torch.cat(parts), parts
+
+    whole, parts = joined([torch.ones(2, device="npu"), torch.zeros(1, device="npu")])
+    assert whole.tolist() == [1, 1, 0] and all(part.is_npu for part in parts)
 
 
 def test_a_kernel_sees_requires_grad_after_its_alias_was_used_without():

@@ -19,7 +19,11 @@ struct Counter {
   void add(int64_t amount) {
     current += amount;
     peak = std::max(peak, current);
-    (amount > 0 ? allocated : freed) += amount > 0 ? amount : -amount;
+    allocated += amount;
+  }
+  void remove(int64_t amount) {
+    current -= amount;
+    freed += amount;
   }
   void reset_peak() { peak = current; }
   void reset_accumulated() { allocated = freed = 0; }
@@ -32,8 +36,8 @@ struct Usage {
   std::array<Counter, 3> count;
   std::array<Counter, 3> bytes;
 
-  void add(bool small, size_t size) { change(small, 1, static_cast<int64_t>(size)); }
-  void remove(bool small, size_t size) { change(small, -1, -static_cast<int64_t>(size)); }
+  void add(bool small, size_t size) { change<&Counter::add>(small, size); }
+  void remove(bool small, size_t size) { change<&Counter::remove>(small, size); }
   uint64_t total_bytes() const { return bytes[kAll].current; }
 
   void reset(void (Counter::*reset_counter)()) {
@@ -42,10 +46,11 @@ struct Usage {
   }
 
  private:
-  void change(bool small, int64_t blocks, int64_t size) {
+  template <void (Counter::*kChange)(int64_t)>
+  void change(bool small, size_t size) {
     for (const size_t pool : {kAll, small ? kSmall : kLarge}) {
-      count[pool].add(blocks);
-      bytes[pool].add(size);
+      (count[pool].*kChange)(1);
+      (bytes[pool].*kChange)(static_cast<int64_t>(size));
     }
   }
 };

@@ -15,6 +15,7 @@
 #include "torch/device/pinned_allocator.h"
 #include "torch/device/storage.h"
 #include "torch/device/streams.h"
+#include "torch/forward/aliases.h"
 #include "torch/forward/twins.h"
 #include "torch/measure/timeline.h"
 #include "torch/trace/accesses.h"
@@ -41,9 +42,7 @@ void check_copy(const at::Tensor& dst, const at::Tensor& src) {
 }
 
 // From here to copy_on(), tensors are the engine's or the host's, inside an EngineScope.
-at::Tensor on_engine(const at::Tensor& tensor) {
-  return view_over(twin_of(tensor.storage()), tensor);
-}
+Lent on_engine(const at::Tensor& tensor) { return {twin_of(tensor.storage()), tensor}; }
 
 void launch_copy(Stream& stream, const at::Tensor& dst, const at::Tensor& src) {
   HostStream* host = stream.as_host();

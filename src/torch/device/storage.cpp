@@ -41,7 +41,6 @@ bool is_traced(const Allocation& allocation) {
 
 void release(void* context) {
   const std::unique_ptr<Allocation> allocation(static_cast<Allocation*>(context));
-  if (c10::TensorImpl* alias = allocation->spare_alias) c10::raw::intrusive_ptr::decref(alias);
   allocation->memory->refund(allocation->charge);
   HostPool::release_captured(allocation->twin.data_ptr());
   if (is_traced(*allocation)) [[unlikely]] {

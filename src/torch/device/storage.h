@@ -2,10 +2,8 @@
 
 #include <c10/core/Allocator.h>
 #include <c10/core/Storage.h>
-#include <c10/core/TensorImpl.h>
 #include <c10/util/SmallVector.h>
 
-#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <vector>
@@ -39,7 +37,6 @@ struct Allocation {
   std::shared_ptr<DeferredWrite> deferred;
   bool aliased = false;  // Other storages or processes may point to these bytes: see sharing.h.
   c10::Storage whole;    // The npu storage that this one is a window on, if it is one.
-  std::atomic<c10::TensorImpl*> spare_alias{nullptr};  // Owned. See forward/aliases.h.
 };
 
 // Null for memory that is not ours, such as from_blob's.

@@ -2,10 +2,10 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "torch/device/storage.h"
+#include <utility>
 
-// Making a tensor costs about as much as a small kernel. So each allocation keeps the engine tensor
-// that last stood in for it, and a kernel's fresh result becomes the npu tensor itself.
+// Making a tensor costs about as much as a small kernel. So each thread reuses a few engine tensors
+// to stand in for its arguments, and a kernel's fresh result becomes the npu tensor itself.
 namespace anynpu::backend {
 
 // The keys that change what a tensor's bytes mean.
@@ -13,11 +13,26 @@ inline constexpr c10::DispatchKeySet kLazyKeys({c10::DispatchKey::Conjugate,
                                                 c10::DispatchKey::Negative,
                                                 c10::DispatchKey::ZeroTensor});
 
-// Like view_over(allocation.twin, tensor), but it may require a gradient. It is the caller's alone.
-at::Tensor borrow_alias(Allocation& allocation, const at::Tensor& tensor);
+// Like view_over(twin, tensor). It is the caller's alone.
+at::Tensor borrow_alias(const c10::Storage& twin, const at::Tensor& tensor);
 
-// Keeps the alias for the next call, unless it is still in use.
-void return_alias(Allocation& allocation, at::Tensor alias) noexcept;
+// Keeps the alias for this thread's next call, unless it is still in use. Takes any tensor.
+void return_alias(at::Tensor alias) noexcept;
+
+// A borrowed alias, for as long as this lives. A CPU tensor stands for itself.
+class Lent {
+ public:
+  Lent(const c10::Storage& twin, const at::Tensor& tensor) : alias_(borrow_alias(twin, tensor)) {}
+  explicit Lent(at::Tensor on_cpu) : alias_(std::move(on_cpu)) {}
+  Lent(const Lent&) = delete;
+  Lent& operator=(const Lent&) = delete;
+  ~Lent() { return_alias(std::move(alias_)); }
+
+  operator at::Tensor&() { return alias_; }  // NOLINT(google-explicit-constructor)
+
+ private:
+  at::Tensor alias_;
+};
 
 // Whether nothing else can see this dense result of a kernel, or its bytes.
 bool is_fresh(const at::Tensor& result);

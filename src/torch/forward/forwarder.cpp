@@ -14,6 +14,7 @@
 #include "torch/device/allocator.h"
 #include "torch/device/engine_scope.h"
 #include "torch/device/generator.h"
+#include "torch/device/storage.h"
 #include "torch/device/streams.h"
 #include "torch/forward/operator_traits.h"
 #include "torch/forward/twins.h"
@@ -30,6 +31,14 @@ using Queueing = OperatorTraits::Queueing;
 
 // The family whose meta function is running on this thread, and will call its out= overload.
 thread_local std::string_view t_presized_family;
+
+// The tensors of a long list, such as an optimizer's, are seldom in the CPU's cache.
+void prefetch_twin(const at::Tensor& tensor) {
+  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+  if (const Allocation* allocation = storage ? allocation_of(storage.data_ptr()) : nullptr) {
+    __builtin_prefetch(allocation->twin.unsafeGetStorageImpl(), /*for a write*/ 1);
+  }
+}
 
 // One call of one operator.
 class ForwardedCall {
@@ -106,6 +115,8 @@ class ForwardedCall {
           must_wait_ = true;  // The caller may change it once we return.
         } else if (!is_scalar) {
           meet(tensor.device());
+          prefetch_twin(tensor);
+          ++tensor_count_;
           dtypes_ |= dtype_bit(tensor.scalar_type());
           must_wait_ |= argument.may_be_on_cpu && tensor.element_size() == 1;  // A mask.
         }
@@ -122,6 +133,7 @@ class ForwardedCall {
   }
 
   void replace_arguments(Twins& twins, bool for_later) {
+    twins.reserve(tensor_count_);
     const std::span<c10::IValue> values = last(traits_.argument_count);
     for (const OperatorTraits::Argument& argument : traits_.arguments) {
       c10::IValue& value = values[argument.position];
@@ -221,6 +233,7 @@ class ForwardedCall {
   c10::DispatchKeySet engine_keys_;
   torch::jit::Stack& stack_;
   int device_ = -1;
+  size_t tensor_count_ = 0;
   DTypeSet dtypes_ = 0;
   bool must_wait_ = false;
 };

@@ -60,12 +60,7 @@ at::Tensor view_over(c10::Storage storage, const at::Tensor& like) {
 }
 
 Twins::~Twins() {
-  for (Pair& pair : pairs_) {
-    if (!pair.npu.has_storage() || is_compound(pair.npu)) continue;
-    if (Allocation* allocation = allocation_of(pair.npu.storage().data_ptr())) {
-      return_alias(*allocation, std::move(pair.alias));
-    }
-  }
+  for (Pair& pair : pairs_) return_alias(std::move(pair.alias));
 }
 
 at::Tensor Twins::alias(at::Tensor tensor, bool written) {
@@ -75,11 +70,7 @@ at::Tensor Twins::alias(at::Tensor tensor, bool written) {
     return pairs_[i].alias;
   }
   at::Tensor made = make_alias(tensor);
-  if (keep_requires_grad_ && made.requires_grad() != tensor.requires_grad()) {
-    // A spare alias may date from inference mode, and then cannot have a gradient.
-    if (made.is_inference() && !is_compound(made)) made = view_over(made.storage(), made);
-    made.set_requires_grad(tensor.requires_grad());
-  }
+  if (keep_requires_grad_ && tensor.requires_grad()) made.set_requires_grad(true);
   pairs_.push_back({.npu = std::move(tensor), .alias = made, .written = written});
   return made;
 }
@@ -90,10 +81,9 @@ at::Tensor Twins::make_alias(const at::Tensor& tensor) {
                               [&](const at::Tensor& part) { return alias(part); });
   }
   check_readable(op_, tensor);
-  Allocation* allocation = allocation_of(tensor.storage().data_ptr());
-  return allocation != nullptr && !allocation->deferred
-             ? borrow_alias(*allocation, tensor)
-             : view_over(twin_of(tensor.storage()), tensor);
+  const Allocation* allocation = allocation_of(tensor.storage().data_ptr());
+  if (allocation != nullptr && !allocation->deferred) return borrow_alias(allocation->twin, tensor);
+  return borrow_alias(twin_of(tensor.storage()), tensor);
 }
 
 at::Tensor Twins::adopt_result(at::Tensor result) {

@@ -20,12 +20,14 @@ at::Tensor view_over(c10::Storage storage, const at::Tensor& like);
 // relabelled: other threads may be using them.
 class Twins {
  public:
-  // Without `keep_requires_grad`, that flag of an alias means nothing.
+  // Without `keep_requires_grad`, no alias has that flag.
   Twins(std::string_view op, int device, bool keep_requires_grad = true)
       : op_(op), device_(device), keep_requires_grad_(keep_requires_grad) {}
   Twins(const Twins&) = delete;
   Twins& operator=(const Twins&) = delete;
   ~Twins();
+
+  void reserve(size_t tensors) { pairs_.reserve(tensors); }
 
   // An engine tensor over the same bytes. The same argument gives the same alias, as kernels
   // compare their arguments.
@@ -54,7 +56,7 @@ class Twins {
   std::string_view op_;
   int device_;
   bool keep_requires_grad_;
-  c10::SmallVector<Pair, 4> pairs_;
+  c10::SmallVector<Pair, 8> pairs_;
   c10::SmallVector<c10::Storage, 2> shared_results_;  // Storages that later results may view.
 };
 

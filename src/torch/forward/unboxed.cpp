@@ -12,6 +12,7 @@
 #include "runtime/trace.h"
 #include "torch/device/allocator.h"
 #include "torch/device/engine_scope.h"
+#include "torch/device/storage.h"
 #include "torch/device/streams.h"
 #include "torch/forward/aliases.h"
 #include "torch/forward/forwarder.h"
@@ -42,25 +43,10 @@ struct Survey {
 };
 
 // An argument as the engine's kernel gets it, until the end of the full expression.
-class Lent {
- public:
-  explicit Lent(const at::Tensor& tensor)
-      : allocation_(tensor.is_cpu() ? nullptr : allocation_of(tensor.storage().data_ptr())),
-        alias_(allocation_ != nullptr ? borrow_alias(*allocation_, tensor) : tensor) {}
-  Lent(const Lent&) = delete;
-  Lent& operator=(const Lent&) = delete;
-  ~Lent() {
-    if (allocation_ != nullptr) return_alias(*allocation_, std::move(alias_));
-  }
-
-  operator at::Tensor&() { return alias_; }  // NOLINT(google-explicit-constructor)
-
- private:
-  Allocation* allocation_;
-  at::Tensor alias_;
-};
-
-Lent lend(const at::Tensor& tensor) { return Lent(tensor); }
+Lent lend(const at::Tensor& tensor) {
+  if (tensor.is_cpu()) return Lent(tensor);
+  return {allocation_of(tensor.storage().data_ptr())->twin, tensor};
+}
 std::reference_wrapper<const c10::Scalar> lend(const c10::Scalar& scalar) { return scalar; }
 
 // What does not depend on the signature.

@@ -17,19 +17,20 @@ void for_each_tensor(const c10::IValue& value, const Visit& visit) {
   }
 }
 
-// Lists are shared with the caller, so they are replaced, not changed.
+// A list that is shared with the caller is replaced, not changed.
 template <class Map>
 void map_tensors(c10::IValue& value, const Map& map) {
   if (value.isTensor()) {
     value = map(std::move(value).toTensor());
   } else if (value.isTensorList() || value.isOptionalTensorList()) {
-    c10::impl::GenericList mapped(value.toList().elementType());
-    mapped.reserve(value.toListRef().size());
-    for (c10::IValue element : value.toListRef()) {
+    const c10::impl::GenericList list =
+        value.use_count() == 1 ? value.toList() : value.toList().copy();
+    for (size_t i = 0; i < list.size(); ++i) {
+      c10::IValue element = list.extract(i);
       map_tensors(element, map);
-      mapped.push_back(std::move(element));
+      list.set(i, std::move(element));
     }
-    value = mapped;
+    value = list;
   }
 }
 
