@@ -428,7 +428,7 @@ def test_spare_aliases_keep_no_bytes_however_many_a_call_needs():
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_list_that_the_caller_keeps_is_left_alone():
-    @torch.jit.script
+    @torch.jit._script.script  # Later versions of PyTorch have no public name for it.
     def joined(parts: list[torch.Tensor]):
         return torch.cat(parts), parts
 
