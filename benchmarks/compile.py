@@ -5,7 +5,6 @@ Each runs in a new process, and the two take turns, so that the machine's drift 
 
 import functools
 import statistics
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -69,13 +68,8 @@ def warm_step(case: Case, device: str, on_gpu: bool) -> Callable[[], None]:
 
 
 def microseconds(case: Case, device: str, on_gpu: bool) -> float:
-    step, synchronize = warm_step(case, device, on_gpu), torch.get_device_module(device).synchronize
-    synchronize()
-    start = time.perf_counter()
-    for _ in range(case.calls):
-        step()
-    synchronize()
-    return (time.perf_counter() - start) / case.calls * 1e6
+    step = warm_step(case, device, on_gpu)
+    return peer.microseconds(step, case.calls, torch.get_device_module(device).synchronize)
 
 
 def main() -> None:

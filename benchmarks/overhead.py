@@ -8,7 +8,6 @@ import os
 import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -71,13 +70,7 @@ def warm_step(name: str, device: str, on_gpu: bool) -> Step:
 
 def microseconds(name: str, device: str, on_gpu: bool) -> float:
     step, calls = warm_step(name, device, on_gpu), cases(on_gpu)[name].calls
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
-        step()
-    synchronize()
-    return (time.perf_counter() - start) / calls * 1e6
+    return peer.microseconds(step, calls, torch.get_device_module(device).synchronize)
 
 
 def peak_megabytes(device: str, on_gpu: bool) -> float:

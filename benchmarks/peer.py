@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import ParamSpec, TypeVar
@@ -28,6 +29,21 @@ class Process(ProcessPoolExecutor):
 
     def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return self.submit(function, *args, **kwargs).result()
+
+
+def microseconds(step: Callable[[], object], calls: int, synchronize: Callable[[], None]) -> float:
+    """Times one turn. Both sides call from the same core, as virtual cores differ in speed."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(cores)})
+    try:
+        synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            step()
+        synchronize()
+        return (time.perf_counter() - start) / calls * 1e6
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
 def natively(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
