@@ -5,7 +5,6 @@ npu and native PyTorch each run in a new process, and take turns.
 
 import functools
 import statistics
-import time
 from collections.abc import Callable
 
 import peer
@@ -67,13 +66,7 @@ def runners(device: str, on_gpu: bool) -> dict[str, Callable[[], object]]:
 
 def microseconds(device: str, form: str, on_gpu: bool) -> float:
     run, synchronize = runners(device, on_gpu)[form], torch.get_device_module(device).synchronize
-    calls = 30 if on_gpu else 3
-    synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
-        run()
-    synchronize()
-    return (time.perf_counter() - start) / calls * 1e6
+    return peer.microseconds(run, 30 if on_gpu else 3, synchronize)
 
 
 def main() -> None:
