@@ -19,7 +19,7 @@ if torch.__version__.partition("+")[0] != __version__.partition("+")[0]:
         "pip install --force-reinstall --no-deps --no-cache-dir ."
     )
 
-from torch_npu import _activation, _patches, distributed, multiprocessing, npu, optim, utils
+from torch_npu import _activation, distributed, multiprocessing, npu, optim, utils
 from torch_npu._dtype_codes import DTYPE_CODES as _DTYPE_CODES
 from torch_npu._formats import Format, get_npu_format
 from torch_npu._silent_check.checksum import matmul_checksum
@@ -38,7 +38,7 @@ __all__ += [name for name in _operators if not name.startswith("_")]
 def __getattr__(name: str) -> Any:
     if name in ("contrib", "profiler"):
         return importlib.import_module(f"{__name__}.{name}")
-    raise _patches.missing_operator(__name__, name)
+    raise _activation.missing_operator(__name__, name)
 
 
 def _autoload() -> None:

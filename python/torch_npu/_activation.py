@@ -1,16 +1,29 @@
 """Makes `npu` PyTorch's accelerator."""
 
+import functools
 import importlib
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
+import torch.utils.checkpoint
 
 from anynpu import _cann
-from torch_npu import _C, _compile, _cores, _patches, _warnings, npu
-from torch_npu.distributed import _registration
-from torch_npu.utils import _error_code, _step
+from torch_npu import _C, _compile, _cores, _hidden_cuda, _printing, _warnings, npu
+from torch_npu._patches import Patch
+from torch_npu.distributed import _registration, distributed_c10d
+from torch_npu.multiprocessing import reductions
+from torch_npu.utils import (
+    _error_code,
+    _module,
+    _step,
+    dlpack,
+    serialization,
+    storage,
+    tensor_methods,
+)
 
 
 def activate() -> None:
@@ -18,27 +31,67 @@ def activate() -> None:
     torch.utils.rename_privateuse1_backend("npu")
     torch._register_device_module("npu", npu)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
-    # Later versions of PyTorch add this themselves.
-    torch.profiler.ProfilerActivity.NPU = torch.profiler.ProfilerActivity.PrivateUse1  # type: ignore[attr-defined]
-    torch.version.cann = _cann.version()  # type: ignore[attr-defined]
-
-    # So that `import torch.npu.amp` finds the module that is already loaded.
-    for name, module in list(sys.modules.items()):
-        if name.startswith("torch_npu.npu."):
-            sys.modules[name.replace("torch_npu", "torch", 1)] = module
-
+    _add_names()
     _registration.register()
     if _C._engine_name() == "host":
         # Autograd's own thread would start a second OpenMP team. With more threads than cores,
         # OpenMP stops spinning, and every parallel kernel of the process then starts late.
         torch.autograd.set_multithreading_enabled(False)
 
-    _patches.apply()
+    # Checkpointing saves this device's random state when it gets no tensor to go by.
+    torch.utils.checkpoint.DefaultDeviceType.set_device_type("npu")
+    _hidden_cuda.install()
+    _printing.install()
+    for module in (_module, dlpack, serialization, storage, tensor_methods):
+        module._install()
+    reductions._add_reductions_methods()
+    _explain_missing_operators()
     _error_code._report_uncoded_exceptions()
     importlib.import_module("torch_npu._fake")
     importlib.import_module("torch_npu._silent_check.operator")
     _compile.install()
     _start_checking_if_asked()
+
+
+def _add_names() -> None:
+    patch = Patch("Ascend's package adds these names to PyTorch, and programs use them.")
+    activity = torch.profiler.ProfilerActivity
+    patch.set(activity, NPU=activity.PrivateUse1)
+    patch.set(torch.version, cann=_cann.version())
+    patch.set(torch.compiler, npugraph_mark_step_begin=_compile.npugraph_mark_step_begin)
+    patch.set(torch.nn.Module, cast_weight=_module.cast_weight)
+    patch.set(
+        torch.distributed,
+        is_hccl_available=distributed_c10d.is_hccl_available,
+        reinit_process_group=distributed_c10d.reinit_process_group,
+    )
+    # So that `import torch.npu.amp` finds the module that is already loaded.
+    ours = [name for name in list(sys.modules) if name.startswith("torch_npu.npu.")]
+    patch.add(sys.modules, {name.replace("_npu", "", 1): sys.modules[name] for name in ours})
+
+
+def _explain_missing_operators() -> None:
+    look_up: Any = torch._ops._OpNamespace.__getattr__
+
+    @functools.wraps(look_up)
+    def explained(self: Any, name: str) -> object:
+        try:
+            return look_up(self, name)
+        except AttributeError:
+            if name.startswith("__") or vars(self).get("name") not in ("npu", "atb"):
+                raise
+        raise missing_operator(self.__name__, name)
+
+    Patch("PyTorch's error would not say that Ascend may have the operator.").set(
+        torch._ops._OpNamespace, __getattr__=explained
+    )
+
+
+def missing_operator(module: str, name: str) -> AttributeError:
+    return AttributeError(
+        f"module {module!r} has no attribute {name!r}: anynpu does not implement an operator of "
+        "this name. Its docs/compatibility.md lists the ones that it lacks"
+    )
 
 
 def _start_checking_if_asked() -> None:

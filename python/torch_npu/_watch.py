@@ -9,6 +9,7 @@ import torch
 
 from anynpu._check.findings import Finding
 from torch_npu import _C
+from torch_npu._patches import Patch
 
 Receiver = Callable[[Finding], None]
 
@@ -23,16 +24,16 @@ _RAW_METHODS = {
 }
 
 _receivers: dict[Receiver, bool] = {}  # Whether it collects.
-_own_methods: dict[str, object] = {}  # What torch.Tensor itself defined; None if it inherits.
+_patches: list[Patch] = []
 
 
 def start(receive: Receiver, collects: bool) -> None:
     """One that collects gets the chip rules too, and while there is one, the others get nothing."""
     if not _receivers:
         _C._set_sanitizer_enabled(True)
-        for name, (reads, exposes) in _RAW_METHODS.items():
-            _own_methods[name] = vars(torch.Tensor).get(name)
-            setattr(torch.Tensor, name, _watched(name, reads, exposes))
+        patch = Patch("These methods reach a tensor's bytes without the dispatcher.")
+        watched = {name: _watched(name, *uses) for name, uses in _RAW_METHODS.items()}
+        _patches.append(patch.set(torch.Tensor, **watched))
     _receivers[receive] = collects
     _C._set_listener(_deliver, any(_receivers.values()))
 
@@ -43,8 +44,7 @@ def stop(receive: Receiver) -> None:
     _C._set_listener(_deliver if _receivers else None, any(_receivers.values()))
     if not _receivers:
         _C._set_sanitizer_enabled(False)
-        for name, method in _own_methods.items():
-            delattr(torch.Tensor, name) if method is None else setattr(torch.Tensor, name, method)
+        _patches.pop().undo()
 
 
 def _deliver(finding: Finding) -> None:

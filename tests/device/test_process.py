@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support import ENGINE, cuda_only, host_only, run_process, run_python
-from torch_npu import _patches
+from torch_npu import _hidden_cuda
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_importing_is_light_and_lazy():
 
 def test_cuda_is_hidden_from_all_but_pytorch():
     assert (torch.cuda.is_available(), torch.cuda.device_count()) == (False, 0)
-    query = _patches._only_for_pytorch(lambda: True, False)
+    query = _hidden_cuda._only_for_pytorch(lambda: True, False)
     for caller, answer in {
         "torch._inductor": True,
         "triton.runtime": True,

@@ -6,8 +6,6 @@ Most of these modules import Dynamo or Inductor, so they are loaded only once th
 import importlib
 from typing import Any
 
-import torch
-
 from torch_npu._import_hooks import after_import
 
 
@@ -18,7 +16,6 @@ def install() -> None:
         ("torch._inductor.compile_fx", "inductor"),
     ):
         after_import(theirs, lambda name=ours: _load(name).install())  # type: ignore[misc]
-    torch.compiler.npugraph_mark_step_begin = npugraph_mark_step_begin  # type: ignore[attr-defined]
 
 
 def _load(name: str) -> Any:

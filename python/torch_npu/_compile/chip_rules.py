@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch_npu import _C
 from torch_npu._compile.engine import ENGINE_KEY
 from torch_npu._compile.graphs import tensors_in
+from torch_npu._patches import Patch
 
 aten = torch.ops.aten
 
@@ -21,7 +22,6 @@ _CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 
 
 def install() -> None:
-    """This is where Dynamo runs one call of the user's on fake tensors."""
     run_node = dynamo_utils.run_node
 
     @functools.wraps(run_node)
@@ -32,7 +32,9 @@ def install() -> None:
         with _RuleCheck():
             return run_node(tracer, node, args, kwargs, *rest)
 
-    dynamo_utils.run_node = run_checked  # type: ignore[assignment]
+    Patch("Dynamo has no hook where it runs one call of the user's on fake tensors.").set(
+        dynamo_utils, run_node=run_checked
+    )
 
 
 def _meets_npu(args: Any, kwargs: Any) -> bool:

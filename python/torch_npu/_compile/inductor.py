@@ -28,13 +28,13 @@ from torch_npu._compile.graphs import (
 )
 from torch_npu._compile.replay import Role, replayed
 from torch_npu._compile.retarget import copy_of, retarget
+from torch_npu._patches import Patch
 from torch_npu.utils import _dynamo
 
 _Compiler = Callable[..., Any]
 
 
 def install() -> None:
-    """Inductor has no hook between AOTAutograd and its own passes, but for this argument."""
     compile_fx: _Compiler = stock.compile_fx
 
     @functools.wraps(compile_fx)
@@ -51,11 +51,14 @@ def install() -> None:
             inner_compile = functools.partial(_compile, inner_compile)
         return compile_fx(model_, example_inputs_, inner_compile, *args, **kwargs)
 
-    stock.compile_fx = compile_fx_for_npu
+    Patch("Inductor has no hook between AOTAutograd and its own passes, but for an argument.").set(
+        stock, compile_fx=compile_fx_for_npu
+    )
     # Tracing leaves a composite operator whole if the device has a kernel for it, as npu has for
     # the sake of a chip rule. Calls in Inductor's decompositions are not the user's.
     for op in torch.ops.aten.to.dtype, torch.ops.aten.contiguous.default:
-        decomposition.decompositions[op] = op.decompose
+        if op not in decomposition.decompositions:
+            decomposition.register_decomposition(op)(op.decompose)
     decomposition.fast_random_decomps.cache_clear()
 
 

@@ -8,19 +8,21 @@ import torch
 
 from torch_npu._compile import option_values
 from torch_npu._compile.shape_handling import with_gears
+from torch_npu._patches import Patch
 
 # Ascend's code generators. Each means the engine's own here.
 _GENERATORS = ("default", "mlir", "dvm", "ascendc", "triton_experimental")
 
 
 def install() -> None:
-    """torch.compile refuses an option that the config module lacks, and has no way to add one."""
     config: Any = sys.modules["torch._inductor.config"]
-    config._config.update(option_values._config)  # type: ignore[attr-defined]
+    Patch("torch.compile refuses an option that the config lacks, and has no way to add one.").add(
+        config._config,
+        option_values._config,  # type: ignore[attr-defined]
+    )
 
 
 def handle_shapes() -> None:
-    """Padding must come before Dynamo's guards, where a backend has no say."""
     optimize = torch._dynamo.optimize
 
     @functools.wraps(optimize)
@@ -38,7 +40,9 @@ def handle_shapes() -> None:
             raise NotImplementedError("anynpu has no shape_handling_dict, the user's own padding")
         return lambda model: with_gears(decorate(model), option("shape_handling_configs"))
 
-    torch._dynamo.optimize = optimize_with_gears
+    Patch("Padding must come before Dynamo's guards, where a backend has no say.").set(
+        torch._dynamo, optimize=optimize_with_gears
+    )
 
 
 def check(config: Any) -> None:

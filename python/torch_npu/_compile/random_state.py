@@ -1,4 +1,4 @@
-"""Recomputed random operators. PyTorch restores the generators of its own devices only."""
+"""Recomputed random operators."""
 
 import contextlib
 import functools
@@ -13,13 +13,15 @@ from torch.utils import _pytree as pytree
 from torch_npu import npu
 from torch_npu._compile import bridges
 from torch_npu._compile.engine import ON_HOST
+from torch_npu._patches import Patch
 
 _STATE_BYTES = 16
 
 
 def install() -> None:
+    patch = Patch("PyTorch restores the generators of its own devices only.")
     for op, kernel in ((run_and_save_rng_state, _run_and_save), (run_with_rng_state, _run_with)):
-        stock = op.py_kernels.pop(torch.DispatchKey.BackendSelect)
+        stock = patch.remove(op.py_kernels, torch.DispatchKey.BackendSelect)
         op.py_impl(torch.DispatchKey.BackendSelect)(functools.partial(kernel, stock))
 
 

@@ -13,6 +13,7 @@ from torch._dynamo.variables.ctx_manager import AutocastModeVariable
 
 from torch_npu import npu
 from torch_npu._compile import chip_rules, formats, options, quantiles, random_state, traced_forms
+from torch_npu._patches import Patch
 from torch_npu.npu._devices import _NPUDeviceProperties
 from torch_npu.utils._dynamo_device import NpuInterface
 
@@ -28,6 +29,8 @@ _CONSTANT = (
 
 # A call to one of these modules' other functions breaks the graph, as one to torch.cuda's does.
 _OPAQUE = ("_devices", "_state", "graphs", "memory", "random", "streams")
+
+_PATCH = Patch("Dynamo knows a device's functions and classes by fixed tables.")
 
 
 def install() -> None:
@@ -48,27 +51,26 @@ def install() -> None:
 
 def _trace_in_graph(*names: str) -> None:
     # The first is what Dynamo builds its table from, and the second is that table.
-    rules: Any = trace_rules.torch_name_rule_map
-    rules.append({f"torch_npu.npu.{name}": TorchInGraphFunctionVariable for name in names})
-    for name in names:
-        trace_rules.get_torch_obj_rule_map()[getattr(npu, name)] = TorchInGraphFunctionVariable
+    rule = TorchInGraphFunctionVariable
+    _PATCH.add(trace_rules.torch_name_rule_map, [{f"torch_npu.npu.{name}": rule for name in names}])
+    _PATCH.add(trace_rules.get_torch_obj_rule_map(), {getattr(npu, name): rule for name in names})
 
 
 def _fold_queries() -> None:
     _trace_in_graph(*_CONSTANT)
     tables: Any = torch_variables
-    tables.constant_fold_functions.update({getattr(npu, name): None for name in _CONSTANT})
-    tables.constant_fold_functions_need_guards[npu.current_device] = None
-    common_constant_types.add(_NPUDeviceProperties)
+    _PATCH.add(tables.constant_fold_functions, {getattr(npu, name): None for name in _CONSTANT})
+    _PATCH.add(tables.constant_fold_functions_need_guards, {npu.current_device: None})
+    _PATCH.add(common_constant_types, [_NPUDeviceProperties])
 
 
 def _trace_streams() -> None:
     _trace_in_graph("stream")
     TorchInGraphFunctionVariable._get_handlers.cache_clear()
-    UserDefinedClassVariable._in_graph_classes().update((npu.Stream, npu.Event))
+    _PATCH.add(UserDefinedClassVariable._in_graph_classes(), [npu.Stream, npu.Event])
 
     handlers = TorchInGraphFunctionVariable._get_handlers()
-    handlers[npu.current_stream] = handlers[torch.accelerator.current_stream]
+    _PATCH.add(handlers, {npu.current_stream: handlers[torch.accelerator.current_stream]})
     _trace_in_graph("current_stream")
 
 
@@ -85,6 +87,5 @@ def _trace_autocast() -> None:
         create: Any = AutocastModeVariable.create
         return create(torch.autocast, ["npu"], dict(bound.arguments))
 
-    variable.call_function = call_function
-    classes: Any = torch_variables.supported_ctx_manager_classes
-    classes[npu.amp.autocast] = None
+    _PATCH.set(variable, call_function=call_function)
+    _PATCH.add(torch_variables.supported_ctx_manager_classes, {npu.amp.autocast: None})

@@ -9,6 +9,7 @@ from torch import Tensor, _meta_registrations
 from torch._ops import OpOverload
 
 from torch_npu import _C
+from torch_npu._patches import Patch
 
 aten = torch.ops.aten
 
@@ -16,6 +17,7 @@ SORTS = [aten.sort.default, aten.sort.stable, aten.sort.values, aten.sort.values
 ATTENTION = aten._scaled_dot_product_fused_attention_overrideable.default
 ATTENTION_BACKWARD = aten._scaled_dot_product_fused_attention_overrideable_backward.default
 
+_PATCH = Patch("PyTorch's fake kernels take npu for neither a CPU nor a GPU.")
 _libraries: dict[str, torch.library.Library] = {}
 _stock_device_hint: Callable[..., str] = _meta_registrations.device_hint
 _stock_sort: Callable[..., tuple[Tensor, Tensor]] = _meta_registrations.meta_sort
@@ -23,7 +25,7 @@ _stock_sort: Callable[..., tuple[Tensor, Tensor]] = _meta_registrations.meta_sor
 
 def set_meta_kernel(op: OpOverload, kernel: Callable[..., Any]) -> None:
     """Replaces the operator's Meta kernel, in the Python dispatcher and in the C++ one."""
-    op.py_kernels.pop(torch.DispatchKey.Meta, None)
+    _PATCH.remove(op.py_kernels, torch.DispatchKey.Meta)
     op.py_impl(torch.DispatchKey.Meta)(kernel)
     # PyTorch finds the results of these from other operators, and refuses a Meta kernel.
     if op.is_view or op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
@@ -107,7 +109,7 @@ def attention_backward(
     return *map(_unpadded, grads, (query, key, value)), None
 
 
-_meta_registrations.device_hint = device_hint
+_PATCH.set(_meta_registrations, device_hint=device_hint)
 for _sort in SORTS:
     set_meta_kernel(_sort, sort)
 set_meta_kernel(ATTENTION, attention)

@@ -12,9 +12,12 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses import FakeTensorMode
 
 from torch_npu._fake import aten
+from torch_npu._patches import Patch
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _Operator = OpOverload | OpOverloadPacket
+
+_PATCH = Patch("register_decomposition cannot replace an entry, and register_meta_npu must.")
 
 npu_meta_table: dict[OpOverload, Callable[..., Any]] = {}
 
@@ -75,9 +78,9 @@ def _install(op: OpOverload) -> None:
     function, uses = npu_meta_table[op], _uses[op]
     aten.set_meta_kernel(op, function)
     if uses.as_decomposition:
-        decomposition_table[op] = function
+        _PATCH.add(decomposition_table, {op: function})
     if uses.in_inductor:
-        decomposition.decompositions[op] = function
+        _PATCH.add(decomposition.decompositions, {op: function})
         decomposition.fast_random_decomps.cache_clear()
     FakeTensorMode.cache_clear()
 

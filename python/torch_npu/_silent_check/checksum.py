@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from torch_npu._patches import Patch
 from torch_npu.utils._error_code import ErrCode, pta_error
 
 _ROUNDING = 2.0**-8  # Of bfloat16.
@@ -60,14 +61,13 @@ class ChecksumPeriod:
 
     def __init__(self) -> None:
         self._failed = False
-        self._originals = {owner: owner.matmul for owner in (torch, torch.Tensor)}
-        for owner, matmul in self._originals.items():
-            setattr(owner, "matmul", self._checked(matmul))  # noqa: B010
+        self._patch = Patch("A function mode would see one thread, and slow every other call.")
+        for owner in (torch, torch.Tensor):
+            self._patch.set(owner, matmul=self._checked(owner.matmul))
 
     def end(self) -> bool:
         """Whether any product was wrong."""
-        for owner, matmul in self._originals.items():
-            setattr(owner, "matmul", matmul)  # noqa: B010
+        self._patch.undo()
         return self._failed
 
     def _checked(self, matmul: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:

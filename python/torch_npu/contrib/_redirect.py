@@ -8,6 +8,10 @@ from typing import Any
 
 import torch
 
+from torch_npu._patches import Patch
+
+PATCH = Patch("transfer_to_npu was imported: PyTorch has no way to rename a device.")
+
 _OURS = ("torch_npu", "anynpu")
 _KEEP_REAL_CLASSES = tuple(
     f"{module}."
@@ -75,7 +79,7 @@ def attributes(module: ModuleType, replacements: dict[str, Callable[[], object]]
         return property(get, lambda owner, value: vars(owner).update({name: value}))
 
     choosers = {name: chooser(name, replacement) for name, replacement in replacements.items()}
-    module.__class__ = type("module", (type(module),), choosers)
+    PATCH.set(module, __class__=type("module", (type(module),), choosers))
 
 
 def constructor(real: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> type:

@@ -14,8 +14,9 @@ import torch._dynamo
 import torch.distributed as dist
 import torch.utils._device
 
-from torch_npu import _C, _import_hooks, _warnings, npu, profiler
+from torch_npu import _C, _hidden_cuda, _import_hooks, _warnings, npu, profiler
 from torch_npu.contrib import _redirect
+from torch_npu.contrib._redirect import PATCH
 
 __all__: list[str] = []
 
@@ -118,7 +119,7 @@ def _replace_cuda_to_npu_in_dict(mapping: dict[Any, Any]) -> dict[Any, Any]:
 def _wrap(owner: Any, path: str, wrapper: Callable[[_Function], _Function]) -> None:
     *parents, name = path.split(".")
     owner = functools.reduce(getattr, parents, owner)
-    setattr(owner, name, wrapper(getattr(owner, name)))
+    PATCH.set(owner, **{name: wrapper(getattr(owner, name))})
 
 
 def _patch_devices() -> None:
@@ -130,7 +131,7 @@ def _patch_devices() -> None:
     rules: Any = torch._dynamo.trace_rules
     for table in rules.get_torch_obj_rule_map, rules.get_tensor_method:
         table()
-        table.cache_clear = lambda: None  # As init_process_group would.
+        PATCH.set(table, cache_clear=lambda: None)  # As init_process_group would.
     torch._dynamo.variables.TorchInGraphFunctionVariable._get_handlers()
 
     for owner in (torch, torch.fft, torch.nested):
@@ -144,15 +145,15 @@ def _patch_devices() -> None:
         for path in paths.split():
             wrap = functools.partial(_wrap_in, module, path)
             _import_hooks.after_import(module, wrap)
-    torch.Generator = _redirect.constructor(torch.Generator, _wrapper_cuda)  # type: ignore[misc,assignment]
-    torch.Event = _redirect.constructor(torch.Event, _wrapper_cuda)  # type: ignore[misc,assignment]
+    for name in ("Generator", "Event"):
+        _wrap(torch, name, lambda real: _redirect.constructor(real, _wrapper_cuda))
 
     fork_rng: _Function = torch.random.fork_rng
 
     def fork_npu_rng(*args: Any, device_type: str | None = "npu", **kwargs: Any) -> Any:
         return fork_rng(*args, device_type=_to_npu(device_type), **kwargs)
 
-    torch.random.fork_rng = _redirect.function(fork_rng, fork_npu_rng)
+    PATCH.set(torch.random, fork_rng=_redirect.function(fork_rng, fork_npu_rng))
 
 
 def _wrap_in(module: str, path: str) -> None:
@@ -178,14 +179,11 @@ def _patch_tensors() -> None:
             dtype = dtype.replace("cuda", "npu").replace("Double", "Float")
         return real_type(self, dtype, *args, **kwargs)
 
-    tensor.cuda, tensor.is_cuda = cuda, property(is_cuda)
-    tensor.type = _redirect.function(real_type, npu_type)
+    PATCH.set(tensor, cuda=cuda, is_cuda=property(is_cuda))
+    PATCH.set(tensor, type=_redirect.function(real_type, npu_type))
     # Lazy modules refuse every tensor method that is not on this list.
     allowed = torch.nn.parameter.UninitializedTensorMixin._allowed_methods  # type: ignore[attr-defined]
-    allowed[:] = [
-        getattr(tensor, method.__name__) if method.__name__ in ("to", "cuda", "type") else method
-        for method in allowed
-    ]
+    PATCH.add(allowed, [tensor.to, tensor.cuda])
 
 
 def _patch_traced_tensors() -> None:
@@ -208,10 +206,10 @@ def _patch_traced_tensors() -> None:
             kwargs = {key: on_npu(argument) for key, argument in kwargs.items()}
         return call_method(self, tx, name, args, kwargs)
 
-    variables.TensorVariable.call_method = call_on_npu
-    variables.TensorVariable.method_attr_is_cuda = lambda self, _tx: (
-        self.device and constant(self.device.type in ("cuda", "npu"))
-    )
+    def is_cuda(self: Any, _tx: Any) -> Any:
+        return self.device and constant(self.device.type in ("cuda", "npu"))
+
+    PATCH.set(variables.TensorVariable, call_method=call_on_npu, method_attr_is_cuda=is_cuda)
 
 
 def _patch_checkpoints() -> None:
@@ -233,25 +231,27 @@ def _patch_checkpoints() -> None:
 
     # CUDA's own has priority 20.
     torch.serialization.register_package(19, lambda _storage: None, restore)
-    torch.load = load_on_npu
+    PATCH.set(torch, load=load_on_npu)
     for storage in (torch.UntypedStorage, torch.TypedStorage):
-        storage.cuda = _redirect.function(storage.cuda, functools.partial(_with_npu, storage.npu))  # type: ignore[union-attr,method-assign]
+        on_npu = functools.partial(_with_npu, storage.npu)  # type: ignore[union-attr]
+        PATCH.set(storage, cuda=_redirect.function(storage.cuda, on_npu))
 
 
 def _patch_module(cuda: ModuleType, ours: ModuleType, **further: Callable[[], object]) -> None:
     """Gives a module of `torch.cuda` the names of its counterpart."""
-    objects = {}
+    functions, objects = {}, {}
     for name, value in list(vars(ours).items()):
         real = getattr(cuda, name, None)
         private = name.startswith("_") and not (ours is npu.memory or name == "_sleep")
         if real is None or real is value or private or name.startswith("__"):
             continue
         if name in ("is_available", "device_count"):
-            setattr(cuda, name, _counting(inspect.unwrap(real), value, nothing=type(value())()))
+            functions[name] = _counting(inspect.unwrap(real), value, nothing=type(value())())
         elif inspect.isfunction(value) or isinstance(value, functools.partial):
-            setattr(cuda, name, _redirect.function(real, functools.partial(_with_npu, value)))
+            functions[name] = _redirect.function(real, functools.partial(_with_npu, value))
         elif inspect.isclass(value) or (inspect.ismodule(value) and ours is npu.amp):
             objects[name] = functools.partial(getattr, ours, name)
+    PATCH.set(cuda, **functions)
     _redirect.attributes(cuda, objects | further)
 
 
@@ -263,7 +263,9 @@ def _counting(real: Callable[[], object], ours: Callable[[], object], nothing: o
         caller = sys._getframe(1)
         if caller.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
             return nothing
-        return ours() if _redirect.is_program(caller) else real()
+        if _redirect.is_program(caller):
+            return ours()
+        return real() if _hidden_cuda.needs_the_truth(caller) else nothing
 
     return count
 
@@ -283,12 +285,12 @@ def _patch_cuda() -> None:
         _patch_module(getattr(torch.cuda, part), getattr(npu, part))
     _patch_module(sys.modules["torch.cuda.amp.autocast_mode"], npu.amp.autocast_mode)
     _patch_module(sys.modules["torch.cuda.amp.grad_scaler"], npu.amp.grad_scaler)
-    torch._C._host_emptyCache = _C._npu_hostEmptyCache
+    PATCH.set(torch._C, _host_emptyCache=_C._npu_hostEmptyCache)
 
 
 def _del_nccl_device_backend_map() -> None:
     """So that no default leads to NCCL."""
-    getattr(dist.Backend, "default_device_backend_map", {}).pop("cuda", None)
+    PATCH.remove(getattr(dist.Backend, "default_device_backend_map", {}), "cuda")
 
 
 def _patch_distributed() -> None:
@@ -306,9 +308,12 @@ def _patch_distributed() -> None:
 
 
 def _patch_profiler() -> None:
-    torch.profiler.profile = _wrapper_profiler(profiler.profile)  # type: ignore[assignment,misc]
-    torch.profiler.tensorboard_trace_handler = profiler.tensorboard_trace_handler  # type: ignore[assignment]
-    torch.profiler.schedule = profiler.schedule
+    PATCH.set(
+        torch.profiler,
+        profile=_wrapper_profiler(profiler.profile),
+        tensorboard_trace_handler=profiler.tensorboard_trace_handler,
+        schedule=profiler.schedule,
+    )
 
 
 def _script(obj: Any, *_args: Any, **_kwargs: Any) -> Any:
@@ -328,4 +333,4 @@ _patch_cuda()
 _patch_profiler()
 if dist.is_available():
     _patch_distributed()
-torch.jit.script = _script
+PATCH.set(torch.jit, script=_script)

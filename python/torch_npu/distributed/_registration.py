@@ -9,15 +9,12 @@ from typing import Any
 import torch.distributed as dist
 
 from torch_npu._import_hooks import after_import
-from torch_npu.distributed import distributed_c10d
 from torch_npu.distributed._native import ProcessGroupHCCL, _close_all
 
 
 def register() -> None:
     for name in ("hccl", "lccl"):  # The first becomes the device's default.
         dist.Backend.register_backend(name, _create, extended_api=True, devices=["npu"])
-    for name in ("is_hccl_available", "reinit_process_group"):
-        setattr(dist, name, getattr(distributed_c10d, name))
     after_import(
         "torch.distributed.tensor", lambda: importlib.import_module("torch_npu.distributed.tensor")
     )

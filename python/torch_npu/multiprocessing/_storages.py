@@ -11,6 +11,7 @@ import torch
 from torch import UntypedStorage
 
 from torch_npu import _C
+from torch_npu._patches import Patch
 from torch_npu.utils._error_code import ErrCode, pta_error
 
 _Stock: Any = UntypedStorage  # The annotations of its private methods are wrong.
@@ -90,9 +91,7 @@ def _segment_of(storage: Any) -> Any:
         return segment
 
 
-def install() -> None:
-    kind: Any
+def install(patch: Patch) -> None:
     for kind in (UntypedStorage, torch.TypedStorage):
-        kind._share_npu_ = share
-        kind._new_shared_npu = staticmethod(open_shared)
-        kind._release_ipc_counter_npu = staticmethod(release)
+        patch.set(kind, _share_npu_=share, _new_shared_npu=staticmethod(open_shared))
+        patch.set(kind, _release_ipc_counter_npu=staticmethod(release))

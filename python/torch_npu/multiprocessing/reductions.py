@@ -13,6 +13,7 @@ from torch.multiprocessing.reductions import (
     storage_from_cache,
 )
 
+from torch_npu._patches import Patch
 from torch_npu.multiprocessing import _storages
 from torch_npu.npu.streams import Event
 from torch_npu.utils._error_code import ErrCode, pta_error
@@ -103,9 +104,9 @@ def _npu_reduce_event(event: Event) -> Any:
 
 
 def _add_reductions_methods() -> None:
-    """PyTorch's reducers have a branch for CUDA only. Libraries also call them by name."""
-    _storages.install()
-    _stock.reduce_tensor, _stock.reduce_storage = _npu_reduce_tensor, _npu_reduce_storage
+    patch = Patch("PyTorch's reducers have a branch for CUDA only. Libraries call them by name.")
+    _storages.install(patch)
+    patch.set(_stock, reduce_tensor=_npu_reduce_tensor, reduce_storage=_npu_reduce_storage)
     ForkingPickler.register(torch.Tensor, _npu_reduce_tensor)
     ForkingPickler.register(torch.nn.Parameter, _npu_reduce_tensor)
     ForkingPickler.register(torch.UntypedStorage, _npu_reduce_storage)

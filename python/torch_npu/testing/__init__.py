@@ -12,6 +12,9 @@ os.environ["PYTORCH_TESTING_DEVICE_EXCEPT_FOR"] = "cuda,cpu"
 import torch
 
 from torch_npu import _text
+from torch_npu._patches import Patch
+
+_PATCH = Patch("PyTorch's tests for an accelerator name CUDA, and only its own can be disabled.")
 
 # PyTorch would read the file too, and fail on a byte order mark without naming it.
 _disabled_file = os.environ.pop("DISABLED_TESTS_FILE", None)
@@ -32,7 +35,7 @@ def _skip_disabled_tests(path: str) -> None:
     if not (isinstance(names, dict | list) and all(isinstance(name, str) for name in names)):
         raise ValueError(f"DISABLED_TESTS_FILE: {path} must hold a JSON object or list of names")
     if isinstance(names, dict):
-        _pytorch.disabled_tests_dict = names
+        _PATCH.set(_pytorch, disabled_tests_dict=names)
     # As Python normalises identifiers.
     disabled = {" ".join(unicodedata.normalize("NFKC", name).split()) for name in names}
     run: Callable[..., Any] = unittest.TestCase.run
@@ -45,11 +48,11 @@ def _skip_disabled_tests(path: str) -> None:
             setattr(test, name, unittest.skip(f"disabled in {path}")(lambda: None))
         return run(test, *args, **kwargs)
 
-    unittest.TestCase.run = run_unless_disabled  # type: ignore[assignment,method-assign]
+    _PATCH.set(unittest.TestCase, run=run_unless_disabled)
 
 
-common_device_type.onlyCUDA = common_device_type.onlyPRIVATEUSE1
+_PATCH.set(common_device_type, onlyCUDA=common_device_type.onlyPRIVATEUSE1)
 for _module in (_pytorch, common_cuda):
-    _module.TEST_CUDA = torch.accelerator.is_available()  # type: ignore[attr-defined]
+    _PATCH.set(_module, TEST_CUDA=torch.accelerator.is_available())
 if _disabled_file:
     _skip_disabled_tests(_disabled_file)

@@ -1,12 +1,12 @@
 """The copies under `nn.DataParallel`, which PyTorch has for CUDA only. Devices are npu indices."""
 
 import contextlib
-import sys
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
+
+from torch_npu._patches import Patch
 
 _Streams = Sequence[torch.Stream | None] | None
 
@@ -136,12 +136,7 @@ def _gather_out(tensors: Sequence[Tensor], out: Tensor, dim: int) -> Tensor:
 
 def install() -> None:
     forms = _broadcast, _broadcast_coalesced, _scatter, _gather
-    for function in (*forms, _broadcast_out, _scatter_out, _gather_out):
-        setattr(torch._C, function.__name__, function)
-
-    # PyTorch's own code can see the GPU behind the cuda engine, and would prefer it.
-    parallel: Any = sys.modules[torch.nn.DataParallel.__module__]
-    npu: Any = torch.get_device_module("npu")
-    parallel._get_available_device_type = lambda: "npu" if npu.is_available() else None
-    parallel._get_all_device_indices = lambda: list(range(npu.device_count()))
-    parallel._get_devices_properties = lambda ids: [npu.get_device_properties(i) for i in ids]
+    forms_with_out = _broadcast_out, _scatter_out, _gather_out
+    Patch("DataParallel's copies exist for CUDA only.").set(
+        torch._C, **{function.__name__: function for function in (*forms, *forms_with_out)}
+    )

@@ -6,6 +6,7 @@ import torch
 
 from torch_npu import _C
 from torch_npu._formats import Format
+from torch_npu._patches import Patch
 from torch_npu.utils import _data_parallel
 
 
@@ -25,4 +26,8 @@ def cast_weight(self: torch.nn.Module, device: Any) -> None:
 
 def _install() -> None:
     _data_parallel.install()
-    torch.nn.Module.cast_weight = cast_weight  # type: ignore[attr-defined]
+    lazy: Any = torch.nn.parameter.UninitializedTensorMixin
+    Patch("Lazy modules refuse every tensor method that is not on a list.").add(
+        lazy._allowed_methods,
+        [torch.Tensor.npu],  # type: ignore[attr-defined]
+    )

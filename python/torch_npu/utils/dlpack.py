@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch.utils.dlpack import DLDeviceType, from_dlpack, to_dlpack
 
+from torch_npu._patches import Patch
+
 __all__ = ["from_dlpack", "to_dlpack"]
 
 
 def _install() -> None:
-    """PyTorch's protocol methods do not know a renamed backend, nor its streams."""
     stock_device, stock_export = torch.Tensor.__dlpack_device__, torch.Tensor.__dlpack__
 
     @functools.wraps(stock_device)
@@ -28,5 +29,6 @@ def _install() -> None:
             npu.ExternalStream(stream).wait_stream(npu.current_stream(self.device))
         return capsule
 
-    torch.Tensor.__dlpack_device__ = device  # type: ignore[method-assign]
-    torch.Tensor.__dlpack__ = export  # type: ignore[method-assign]
+    Patch("PyTorch's DLPack methods do not know a renamed backend, nor its streams.").set(
+        torch.Tensor, __dlpack_device__=device, __dlpack__=export
+    )

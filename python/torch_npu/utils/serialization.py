@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.serialization import load, save
 
+from torch_npu._patches import Patch
 from torch_npu.utils import _background_writer
 from torch_npu.utils._error_code import ErrCode, pta_error
 from torch_npu.utils._snapshot import Snapshot
@@ -39,7 +40,6 @@ def save_async(
 
 
 def _install() -> None:
-    """PyTorch reports some archives that are cut short as `[Errno 22] Invalid argument`."""
     reader = torch.serialization._open_zipfile_reader
     stock = reader.__init__
 
@@ -55,7 +55,9 @@ def _install() -> None:
                 "with which a zip archive ends" + pta_error(ErrCode.VALUE)
             ) from error
 
-    reader.__init__ = open_archive  # type: ignore[method-assign]
+    Patch("PyTorch reports some archives that are cut short as `[Errno 22] Invalid argument`.").set(
+        reader, __init__=open_archive
+    )
 
 
 def _is_about_the_directory(error: Exception) -> bool:

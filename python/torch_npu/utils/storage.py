@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from torch_npu import _C
+from torch_npu._patches import Patch
 
 __all__: list[str] = []
 
@@ -58,8 +59,9 @@ def _rebuild_npu_tensor(
 def _install() -> None:
     torch.serialization.add_safe_globals([_rebuild_npu_tensor])
 
-    # Like CUDA's memory, the device's can go to other processes without share_memory_().
     def is_shared(self: torch.UntypedStorage) -> bool:
         return self.device.type == "npu" or bool(torch._C.StorageBase.is_shared(self))  # type: ignore[attr-defined]
 
-    torch.UntypedStorage.is_shared = is_shared  # type: ignore[assignment]
+    Patch("Like CUDA's memory, npu's goes to other processes without share_memory_().").set(
+        torch.UntypedStorage, is_shared=is_shared
+    )

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
+from torch_npu._patches import Patch
+
 __all__: list[str] = []
 
 
 def _install() -> None:
-    """`Tensor.type` also takes the names that start with `torch_npu.npu.`."""
     stock: Any = torch.Tensor.type
 
     @functools.wraps(stock)
@@ -20,4 +21,6 @@ def _install() -> None:
             stock(self, *args, **kwargs) if dtype is None else stock(self, dtype, *args, **kwargs)
         )
 
-    torch.Tensor.type = type_  # type: ignore[assignment]
+    Patch("Ascend's Tensor.type also takes the names that start with `torch_npu.npu.`.").set(
+        torch.Tensor, type=type_
+    )

@@ -17,6 +17,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.utils import _pytree as pytree
 
+from torch_npu._patches import Patch
+
 Arguments = dict[str, Any]
 # A number is the axis that is sharded, and may count from the end.
 Place = int | Placement
@@ -40,6 +42,8 @@ class Split:
 
 Rule = Callable[[Arguments], Iterable[Split]]
 
+_PATCH = Patch("register_sharding cannot change an argument, such as a shard's count of heads.")
+
 
 def handle(*ops: OpOverload) -> Callable[[Callable[[OpOverload, Arguments], Any]], Any]:
     """Has DTensor call the decorated function for these operators, with every argument named."""
@@ -53,7 +57,7 @@ def handle(*ops: OpOverload) -> Callable[[Callable[[OpOverload, Arguments], Any]
                 return run(op, named | kwargs)
 
         handlers: Any = DTensor._op_dispatcher._custom_op_handlers
-        handlers.update(dict.fromkeys(ops, handler))
+        _PATCH.add(handlers, dict.fromkeys(ops, handler))
         return run
 
     return register

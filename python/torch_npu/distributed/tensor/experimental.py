@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from torch_npu._patches import Patch
+
 __all__ = ["context_parallel"]
 
 
@@ -44,14 +46,14 @@ def context_parallel(
         no_restore_buffers=no_restore_buffers,
     )
     sharding.__enter__()
-    ring_attention = F.scaled_dot_product_attention
     try:
-        F.scaled_dot_product_attention = functools.partial(
+        across = functools.partial(
             _attend_across_ranks, attend, mesh.get_group(), positions[0].clone()
         )
-        yield
+        patch = Patch("PyTorch has just put its ring attention there, which needs CUDA's kernels.")
+        with patch.set(F, scaled_dot_product_attention=across):
+            yield
     finally:
-        F.scaled_dot_product_attention = ring_attention
         sharding.__exit__(None, None, None)  # It restores nothing if it hears of an exception.
 
 
