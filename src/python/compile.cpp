@@ -139,13 +139,12 @@ void bind_compile(py::module_& m) {
     refuse(**found, detail);
   });
   m.def("_register_bridge", [](std::string name, std::string target, std::string overload,
-                               int device, std::vector<size_t> on_cpu, bool keeps_deferred_writes) {
+                               int device, std::vector<size_t> on_cpu) {
     backend::register_bridge({.name = std::move(name),
                               .target = std::move(target),
                               .overload = std::move(overload),
                               .device = device,
-                              .on_cpu = std::move(on_cpu),
-                              .keeps_deferred_writes = keeps_deferred_writes});
+                              .on_cpu = std::move(on_cpu)});
   });
 }
 

@@ -165,14 +165,6 @@ def test_fusion_attention_follows_eager_code_at_any_length(keep_prob):
         assert_close(*results)
 
 
-def test_softmax_statistics_are_exact_when_they_are_read():
-    def maxima(*inputs):
-        return torch_npu.npu_fusion_attention(*inputs, 2, "BNSD")[1]
-
-    inputs = [randn(1, 2, 8, 16, dtype=torch.half) for _ in "qkv"]
-    assert_close(torch.compile(maxima, fullgraph=True)(*inputs), maxima(*inputs))
-
-
 @pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
 @pytest.mark.parametrize(
     ("kernel", "dtype", "head_size"),

@@ -1,5 +1,4 @@
 import itertools
-import math
 
 import numpy as np
 import pytest
@@ -30,7 +29,6 @@ def leaves(tensors, device):
 
 
 def compare(results, expected, inputs, exact_inputs, lay_out=lambda x: x):
-    """The statistics are read last, so that the backward pass runs before they are exact."""
     dtype = inputs[0].dtype
     assert results[0].dtype == dtype and results[0].is_contiguous()
     assert_close(results[0], lay_out(expected[0]), dtype)
@@ -262,28 +260,6 @@ def test_the_gradient_takes_the_statistics_of_more_keys(dtype):
     for index in (1, 2):
         assert_close(torch.cat([half[index] for half in halves], 2), exact[index].grad, dtype)
     assert halves[0][3] is None and halves[0][4].shape == (0,)
-
-
-def test_statistics_are_exact_on_another_stream_and_after_their_partner_is_gone():
-    tensors = operands()
-    sums = attention(*map(on_npu, tensors), 4, "BNSD", scale=SCALE)[2]
-    side = torch.npu.Stream()
-    side.wait_stream(torch.npu.current_stream())
-    with torch.npu.stream(side), torch.autocast("npu"):
-        assert_close(sums[..., :1] + 0, reference(*tensors, SCALE)[2], torch.float32)
-
-
-@pytest.mark.parametrize(
-    "spoil",
-    [lambda x: x.mul_(50), lambda x: x.fill_(math.nan), lambda x: x.untyped_storage().resize_(0)],
-)
-def test_statistics_stay_equivalent_if_the_keys_change_before_they_are_read(spoil):
-    tensors = operands()
-    query, key, value = map(on_npu, tensors)
-    _, maxima, sums, *_ = attention(query, key, value, 4, "BNSD", scale=SCALE)
-    spoil(key)
-    _, exact_maxima, exact_sums = reference(*tensors, SCALE)
-    assert_close((maxima + sums.log())[..., :1], exact_maxima + exact_sums.log(), torch.float32)
 
 
 def test_strided_inputs_under_autocast():

@@ -160,18 +160,6 @@ def test_auto_dispatch_updates_packed_training_attention():
     assert_close(results, attend([2, 12]), atol=1e-2, rtol=1e-2)
 
 
-@pytest.mark.filterwarnings("error:.*fall back")
-def test_attention_statistics_are_exact_after_each_replay():
-    x, graph = torch.zeros(1, HEADS, 16, SIZE, device="npu").half(), torch.npu.NPUGraph()
-    with torch.npu.graph(graph):
-        maxima = torch_npu.npu_fusion_attention(x, x, x, HEADS, "BNSD", scale=0.05)[1]
-    for _ in range(2):
-        x.normal_()
-        graph.replay()
-        expected = reference(x.cpu(), x.cpu(), x.cpu(), 0.05)[1].float()
-        assert_close(maxima[..., :1].cpu(), expected, atol=1e-2, rtol=1e-2)
-
-
 def test_a_handler_makes_any_operator_updatable(monkeypatch):
     handlers = torch_npu.npu._npugraph_handlers.npugraph_handler._NPU_GRAPH_OP_HANDLERS
     monkeypatch.setitem(handlers, "roll", None)

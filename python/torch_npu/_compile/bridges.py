@@ -26,22 +26,18 @@ def device_of(op: object) -> int | None:
     return _devices.get(op) if isinstance(op, OpOverload) else None
 
 
-def bridge(
-    op: OpOverload, device: int, on_cpu: Collection[str], keeps_deferred_writes: bool
-) -> OpOverload:
+def bridge(op: OpOverload, device: int, on_cpu: Collection[str]) -> OpOverload:
     """`on_cpu` names the arguments that are CPU tensors to the user too."""
     schema = op._schema
     positions = [i for i, argument in enumerate(schema.arguments) if argument.name in on_cpu]
     parts = [*schema.name.split("::"), schema.overload_name, f"on{device}"]
-    parts += [f"cpu{i}" for i in positions] + ([] if keeps_deferred_writes else ["lazy"])
+    parts += [f"cpu{i}" for i in positions]
     name = "_".join(filter(None, parts))
     if name not in _bridges:
         text = str(schema)
         tags = [torch.Tag.needs_exact_strides, *(tag for tag in op.tags if tag in _TAGS)]
         _library.define(name + text[text.index("(") :], tags=tags)
-        _C._register_bridge(
-            name, schema.name, schema.overload_name, device, positions, keeps_deferred_writes
-        )
+        _C._register_bridge(name, schema.name, schema.overload_name, device, positions)
         made = _bridges[name] = getattr(torch.ops.anynpu_bridge, name).default
         _devices[made] = device
         _register_fake(made, op, device, frozenset(on_cpu))

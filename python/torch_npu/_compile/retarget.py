@@ -5,7 +5,6 @@ PyTorch cannot run while npu is its accelerator.
 """
 
 import copy
-import operator
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from torch_npu import _C
 from torch_npu._compile import bridges, random_state
 from torch_npu._compile.engine import ENGINE_KEY, engine_device, relabel
 from torch_npu._compile.formats import FORMAT_CAST
-from torch_npu._compile.graphs import by_name, is_on_npu, results_of, tensors_in, value_of
+from torch_npu._compile.graphs import by_name, is_on_npu, tensors_in, value_of
 
 aten = torch.ops.aten
 
@@ -116,17 +115,17 @@ def _adapt(gm: GraphModule, node: Node, device: int) -> None:
     if isinstance(node.target, OpOverload):
         arguments = by_name(node.target, node.args, node.kwargs)
         if _needs_bridge(node.target, arguments):
-            node.target = _bridge(gm, node, node.target, arguments, device)
+            node.target = _bridge(node.target, arguments, device)
             node.meta.setdefault("eager_input_vals", value_of(_arguments(node)))
     elif target in (run_and_save_rng_state, run_with_rng_state):
         position = 0 if target is run_and_save_rng_state else 1
         op: Any = node.args[position]
         arguments = by_name(op, node.args[position + 1 :], node.kwargs)
-        node.update_arg(position, _bridge(gm, node, op, arguments, device))
+        node.update_arg(position, _bridge(op, arguments, device))
     elif getattr(target, "__name__", "").startswith("auto_functionalized"):
         op = node.args[0]
         if op.namespace not in _BUILT_IN:
-            node.update_arg(0, _bridge(gm, node, op, _functionalized_arguments(node), device))
+            node.update_arg(0, _bridge(op, _functionalized_arguments(node), device))
 
 
 def _ignores_formats(node: Node) -> bool:
@@ -163,30 +162,13 @@ def _functionalized_arguments(node: Node) -> dict[str, Any]:
     return arguments
 
 
-def _bridge(
-    gm: GraphModule, node: Node, op: OpOverload, arguments: dict[str, Any], device: int
-) -> OpOverload:
+def _bridge(op: OpOverload, arguments: dict[str, Any], device: int) -> OpOverload:
     on_cpu = [
         name
         for name, argument in arguments.items()
         if tensors_in(value_of(argument)) and not is_on_npu(argument)
     ]
-    lazy = op is torch.ops.npu.npu_fusion_attention.default and not _reads_statistics(gm, node)
-    return bridges.bridge(op, device, on_cpu, keeps_deferred_writes=not lazy)
-
-
-def _reads_statistics(gm: GraphModule, attention: Node) -> bool:
-    """Exact softmax statistics cost a further pass, and the backward pass does not need them."""
-    output = gm.graph.find_nodes(op="output")[0]
-    results = results_of(gm)
-    visible = [results[i] for i in output.meta.get("user_visible_output_idxs", range(len(results)))]
-    backward = torch.ops.npu.npu_fusion_attention_grad.default
-    return any(
-        part in visible
-        or any(user is not output and user.target is not backward for user in part.users)
-        for part in attention.users
-        if part.target is operator.getitem and part.args[1] in (1, 2)
-    )
+    return bridges.bridge(op, device, on_cpu)
 
 
 def _restores_bridge(user: Node, state: Node) -> bool:

@@ -41,8 +41,6 @@ class BridgeKernel final : public c10::OperatorKernel {
         if (is_collective_) kWaitTensor(result);
         const auto aliases = [&](const at::Tensor& input) { return input.is_alias_of(result); };
         if (!is_view && std::ranges::any_of(inputs, aliases)) result = result.clone();
-        Allocation* allocation = allocation_of(result.storage().data_ptr());
-        if (!bridge_.keeps_deferred_writes && allocation != nullptr) allocation->deferred.reset();
         return lend(result);
       });
     }

@@ -16,7 +16,6 @@ struct Bridge {
   int device;
   std::vector<size_t>
       on_cpu;  // The arguments that were on the CPU before the graph was retargeted.
-  bool keeps_deferred_writes;  // False if nothing in the graph needs them.
 };
 
 // Gives the operator its kernel.

@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "runtime/error.h"
-#include "torch/device/deferred_write.h"
 #include "torch/device/engine_scope.h"
 #include "torch/device/storage.h"
 
@@ -14,7 +13,6 @@ namespace {
 
 // The allocation stays, with its charge and its format.
 Allocation& repoint(const c10::Storage& storage, c10::Storage twin) {
-  complete_deferred_write(storage);
   Allocation* allocation = allocation_of(storage.data_ptr());
   if (allocation == nullptr) {
     fail(ErrorCode::kNotSupported, "cannot move memory that npu did not allocate");

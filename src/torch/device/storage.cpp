@@ -12,7 +12,6 @@
 #include "runtime/host/host_stream.h"
 #include "runtime/trace.h"
 #include "torch/device/allocator.h"
-#include "torch/device/deferred_write.h"
 #include "torch/device/engine_scope.h"
 #include "torch/device/streams.h"
 #include "torch/graph/host_pool.h"
@@ -91,7 +90,6 @@ c10::Storage storage_over(c10::Storage twin, int device) {
 }
 
 c10::Storage twin_of(const c10::Storage& storage) {
-  complete_deferred_write(storage);
   if (const Allocation* allocation = allocation_of(storage.data_ptr())) return allocation->twin;
   return borrow_bytes(storage.data(), storage.nbytes(), engine_device(index_of(storage.device())),
                       storage);
@@ -120,7 +118,6 @@ void refresh_from_twin(const c10::Storage& storage) {
 void resize_storage(const c10::Storage& storage, size_t bytes) {
   if (!storage.resizable())
     fail(ErrorCode::kParam, "Trying to resize storage that is not resizable");
-  complete_deferred_write(storage);
   const int device = index_of(storage.device());
   c10::DataPtr data = allocate_on(device, bytes);
   if (const size_t kept = std::min(bytes, storage.nbytes()); kept > 0) {

@@ -24,8 +24,6 @@ constexpr int8_t default_format(int64_t rank) {
   return rank == 5 ? kFormatNcdhw : kFormatNd;
 }
 
-class DeferredWrite;
-
 // The context of an npu DataPtr.
 struct Allocation {
   c10::Storage twin;
@@ -34,7 +32,6 @@ struct Allocation {
   int8_t format = kFormatNd;
   std::vector<int64_t> base_sizes;  // The shape that the format was chosen for, if it was.
   c10::SmallVector<Stream*, 1> recorded_streams;
-  std::shared_ptr<DeferredWrite> deferred;
   bool aliased = false;  // Other storages or processes may point to these bytes: see sharing.h.
   c10::Storage whole;    // The npu storage that this one is a window on, if it is one.
 };
@@ -46,7 +43,7 @@ Allocation* allocation_of(const c10::DataPtr& data);
 c10::DataPtr own_twin(c10::Storage twin, int device);
 c10::Storage storage_over(c10::Storage twin, int device);
 
-// Completes a deferred write. For memory that is not ours, makes a twin that keeps `storage` alive.
+// For memory that is not ours, makes a twin that keeps `storage` alive.
 c10::Storage twin_of(const c10::Storage& storage);
 
 // A storage on `device` over bytes that `owner` keeps alive.

@@ -82,7 +82,7 @@ at::Tensor Twins::make_alias(const at::Tensor& tensor) {
   }
   check_readable(op_, tensor);
   const Allocation* allocation = allocation_of(tensor.storage().data_ptr());
-  if (allocation != nullptr && !allocation->deferred) return borrow_alias(allocation->twin, tensor);
+  if (allocation != nullptr) return borrow_alias(allocation->twin, tensor);
   return borrow_alias(twin_of(tensor.storage()), tensor);
 }
 

@@ -35,7 +35,7 @@ struct Survey {
     if (!impl.has_storage() || impl.key_set().has_any(kLazyKeys)) return false;
     const c10::DataPtr& data = impl.unsafe_storage().data_ptr();
     const Allocation* allocation = allocation_of(data);
-    if (allocation == nullptr || allocation->deferred || !is_readable(impl)) return false;
+    if (allocation == nullptr || !is_readable(impl)) return false;
     if (device < 0) device = data.device().index();
     dtypes |= dtype_bit(tensor.scalar_type());
     return device == data.device().index();

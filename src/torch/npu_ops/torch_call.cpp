@@ -7,7 +7,6 @@
 #include "runtime/findings.h"
 #include "runtime/rule_table.h"
 #include "torch/aten/factories.h"
-#include "torch/device/deferred_write.h"
 #include "torch/device/storage.h"
 #include "torch/device/streams.h"
 #include "torch/forward/operator_rules.h"
@@ -115,7 +114,6 @@ ops::Tensor TorchCall::hold(std::string_view argument, const at::Tensor& tensor,
          " tensor");
   }
   check_readable(name(), tensor);
-  complete_deferred_write(tensor.storage());
   held_.push_back({.tensor = is_dense_within(tensor, dense_axes) ? tensor : tensor.contiguous()});
   const at::Tensor& dense = held_.back().tensor;
   if (trace::active()) trace_use(name(), stream_, dense, /*writes=*/false);

@@ -3,10 +3,7 @@
 #include <ATen/ops/bmm.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
-#include <ATen/ops/ones_like.h>
 #include <ATen/ops/zeros_like.h>
-
-#include <cmath>
 
 #include "ops/dropout/dropout.h"
 #include "runtime/capture.h"
@@ -199,20 +196,16 @@ Result fused_forward(const Problem& problem, const std::vector<Tile>& tiles,
                      const fused::Plan& plan) {
   Result result;
   for_each_launch(plan, tiles, [&](const Tile& span, std::span<const Tile> parts) {
-    const auto [out, logsumexp] = fused::forward(plan.kernel, problem, span, parts);
+    const Result part = fused::forward(plan.kernel, problem, span, parts);
     if (covers(span, span.rows, problem.query)) {
-      result = {out, {logsumexp, at::ones_like(logsumexp)}};
+      result = part;
       return;
     }
     if (!result.out.defined()) result = without_keys(problem);
-    span.rows_of(result.out).copy_(out);
-    span.rows_of(result.statistics.max).copy_(logsumexp);
-    span.rows_of(result.statistics.sum).fill_(1);
+    span.rows_of(result.out).copy_(part.out);
+    span.rows_of(result.statistics.max).copy_(part.statistics.max);
+    span.rows_of(result.statistics.sum).copy_(part.statistics.sum);
   });
-  if (problem.hidden.defined()) {
-    result.statistics.sum.masked_fill_(result.statistics.max.eq(-kLargest), kLargest);
-  }
-  result.max_is_exact = false;
   return result;
 }
 
@@ -277,22 +270,6 @@ Result forward(const Problem& problem) {
   }
   if (problem.sink.defined()) add_sink(problem, result);
   return result;
-}
-
-Statistics with_exact_max(const Problem& problem, const Statistics& statistics) {
-  const Blockwise blockwise(problem);
-  at::Tensor max = statistics.max.clone();
-  for (const Tile& block : blocks_of(tiles_of(problem), problem.query.size(1))) {
-    block.rows_of(max).copy_(blockwise.scores(block).amax(-1));
-  }
-  if (problem.sink.defined()) max = max.maximum(sink_of(problem));
-
-  // The bounds of any row's maximum. They matter only if the inputs have been overwritten since.
-  const double spread = std::log1p(static_cast<double>(problem.key.size(2)));
-  const at::Tensor least = statistics.max.sub(spread);
-  max = max.where(max.le(statistics.max), statistics.max);  // Not fmin, which a chip rule reports.
-  max = max.where(max.ge(least), least);
-  return {max, statistics.max.sub(max).exp_().mul_(statistics.sum)};
 }
 
 Gradients backward(const Problem& problem, const at::Tensor& out, const Statistics& statistics,

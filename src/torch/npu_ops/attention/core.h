@@ -60,6 +60,9 @@ struct Problem {
 
   at::Tensor dropout_mask;  // Optional: a bit for each score of each sequence, in turn.
   double keep_prob = 1;
+
+  // Otherwise Statistics::max may be any value that gives the right logsumexp, which can cost less.
+  bool needs_true_max = false;
 };
 
 // The softmax of a row is exp(score - max) / sum. Both are float32 [B, N, Sq]. A row without keys
@@ -74,8 +77,6 @@ struct Statistics {
 struct Result {
   at::Tensor out;  // [B, N, Sq, Dv], with any strides.
   Statistics statistics;
-  // Fused kernels give only the logsumexp, which then stands in for the row's maximum.
-  bool max_is_exact = true;
 };
 
 struct Gradients {
@@ -83,9 +84,6 @@ struct Gradients {
 };
 
 Result forward(const Problem& problem);
-
-// Equivalent statistics whose max is exact. This multiplies the queries and the keys once more.
-Statistics with_exact_max(const Problem& problem, const Statistics& statistics);
 
 // The statistics and `out` may be those of a larger softmax, over more keys than the problem has.
 Gradients backward(const Problem& problem, const at::Tensor& out, const Statistics& statistics,

@@ -14,6 +14,9 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/ones_like.h>
+
+#include <cmath>
 
 #include "runtime/devices.h"
 #include "torch/maybe_tensor.h"
@@ -27,6 +30,9 @@ constexpr int64_t kMaxGpuHeadSize = 256;
 constexpr int64_t kMaxCudnnHeadSize = 128;
 // cuDNN compiles a kernel for each new shape, which only long sequences pay back.
 constexpr int64_t kMinCudnnRows = 512;
+// These kernels give only the logsumexp. That of scores this many times as large is, once divided
+// again, within log(keys) / kSharpening of their maximum.
+constexpr double kSharpening = 0x1p18;
 
 // The kernels want one head size for keys and values. Padding with zeros changes no score.
 int64_t head_size_for(const Problem& problem) {
@@ -280,6 +286,14 @@ Gradients tile_backward(Kernel kernel, const Operands& x, const Tile& tile, cons
   return {a.query.add(b.query), at::cat({a.key, b.key}, 2), at::cat({a.value, b.value}, 2)};
 }
 
+// `max` is kept within the bounds of any row's maximum, also where sharpening has overflowed.
+Statistics split_logsumexp(const at::Tensor& logsumexp, at::Tensor max, int64_t keys) {
+  const at::Tensor least = logsumexp.sub(std::log(static_cast<double>(keys)));
+  max = max.where(max.le(logsumexp), logsumexp);  // Not fmin, which a chip rule reports.
+  max = max.where(max.ge(least), least);
+  return {max, logsumexp.sub(max).exp_()};
+}
+
 // cuDNN is the fastest where scaled_dot_product_attention would pick it.
 bool suits_cudnn(const Problem& problem, const Tile& tile) {
   const int64_t size = problem.query.size(3);
@@ -340,12 +354,23 @@ std::optional<Plan> plan(const Problem& problem, std::span<const Tile> tiles, bo
   return Plan{*kernel, kernel == Kernel::kFlash ? packed_span(tiles, for_backward) : std::nullopt};
 }
 
-Output forward(Kernel kernel, const Problem& problem, const Tile& span,
+Result forward(Kernel kernel, const Problem& problem, const Tile& span,
                std::span<const Tile> tiles) {
-  const Operands x = operands_of(problem, span);
-  const Output output = kernel == Kernel::kFlash ? flash_forward(x, FlashCall(span, tiles, x.query))
-                                                 : tile_forward(kernel, x, span);
-  return {output.out.narrow(3, 0, problem.value.size(3)), output.logsumexp};
+  Operands x = operands_of(problem, span);
+  std::optional<FlashCall> flash;
+  if (kernel == Kernel::kFlash) flash.emplace(span, tiles, x.query);
+  const auto run = [&] { return flash ? flash_forward(x, *flash) : tile_forward(kernel, x, span); };
+
+  const auto [out, logsumexp] = run();
+  Statistics statistics;
+  if (problem.needs_true_max) {
+    x.scale *= kSharpening;
+    statistics = split_logsumexp(logsumexp, run().logsumexp.div(kSharpening), span.keys.size);
+  } else {
+    statistics = {logsumexp, at::ones_like(logsumexp)};
+  }
+  if (x.mask) statistics.sum.masked_fill_(logsumexp.eq(-kLargest), kLargest);
+  return {out.narrow(3, 0, problem.value.size(3)), statistics};
 }
 
 Gradients backward(Kernel kernel, const Problem& problem, const Tile& span,

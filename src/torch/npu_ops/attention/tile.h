@@ -59,7 +59,7 @@ struct Output {
 };
 
 // `span` is the single tile, or Plan::packed.
-Output forward(Kernel kernel, const Problem& problem, const Tile& span,
+Result forward(Kernel kernel, const Problem& problem, const Tile& span,
                std::span<const Tile> tiles);
 Gradients backward(Kernel kernel, const Problem& problem, const Tile& span,
                    std::span<const Tile> tiles, const Output& output, const at::Tensor& grad);

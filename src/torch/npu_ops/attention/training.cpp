@@ -8,9 +8,7 @@
 
 #include "ops/dropout/dropout.h"
 #include "runtime/rule_table.h"
-#include "torch/device/deferred_write.h"
 #include "torch/device/streams.h"
-#include "torch/forward/twins.h"
 #include "torch/graph/graph.h"
 #include "torch/graph/random_state.h"
 #include "torch/npu_ops/attention/arguments.h"
@@ -210,29 +208,6 @@ struct Training {
   std::optional<StatisticsLayout> statistics;
 };
 
-// Finding the exact maxima would take half as long again as a fused kernel's whole forward pass,
-// and few callers read them. So the two outputs hold an equivalent pair until one of them is used.
-void defer_exact_max(const Training& training, const Statistics& statistics, const at::Tensor& max,
-                     const at::Tensor& sum) {
-  Problem problem = training.problem;
-  problem.value.reset();
-  for (at::Tensor* input : {&problem.query, &problem.key, &problem.sink}) {
-    if (input->defined()) *input = view_over(input->storage(), *input);  // Without its history.
-  }
-  const std::array outputs{max.storage().getWeakStorageImpl(), sum.storage().getWeakStorageImpl()};
-  defer_write({max.storage(), sum.storage()}, [=, layout = *training.statistics] {
-    // Some frameworks free the storage of tensors that they can compute again.
-    if (problem.query.storage().nbytes() == 0 || problem.key.storage().nbytes() == 0) return;
-    const Statistics exact = with_exact_max(problem, statistics);
-    for (int i = 0; i < 2; ++i) {
-      if (auto storage = outputs[i].lock(); storage && storage->nbytes() > 0) {
-        const at::Tensor values = layout.write(i == 0 ? exact.max : exact.sum);
-        view_over(c10::Storage(std::move(storage)), values).copy_(values);
-      }
-    }
-  });
-}
-
 void fusion_attention(const c10::OperatorHandle& op, Stack* stack) {
   const Arguments arguments(op, *stack, kForwardNames);
   const at::Tensor query = arguments.tensor("query");
@@ -256,16 +231,15 @@ void fusion_attention(const c10::OperatorHandle& op, Stack* stack) {
     problem.dropout_mask = attention_mask(call, query, training.scores, problem.keep_prob, state);
   }
 
+  problem.needs_true_max = true;
   const Result result = forward(problem);
   const at::Tensor max = training.statistics->write(result.statistics.max);
   const at::Tensor sum = training.statistics->write(result.statistics.sum);
-  if (!result.max_is_exact) defer_exact_max(training, result.statistics, max, sum);
   torch::jit::push(*stack, training.layout.restore(result.out), max, sum, query.new_empty({0}),
                    seed, offset, training.scores);
 }
 
 void fusion_attention_grad(const c10::OperatorHandle& op, Stack* stack) {
-  const SkipDeferredWrites any_equivalent_statistics_will_do;
   const Arguments arguments(op, *stack, kBackwardNames);
   const at::Tensor query = arguments.tensor("query");
   Composition call(arguments.op(), "query", query);
