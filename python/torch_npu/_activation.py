@@ -11,7 +11,7 @@ import torch
 import torch.utils.checkpoint
 
 from anynpu import _cann
-from torch_npu import _C, _compile, _cores, _hidden_cuda, _printing, _warnings, npu
+from torch_npu import _C, _compile, _cores, _exit, _hidden_cuda, _printing, _warnings, npu
 from torch_npu._patches import Patch
 from torch_npu.distributed import _registration, distributed_c10d
 from torch_npu.multiprocessing import reductions
@@ -32,6 +32,7 @@ def activate() -> None:
     torch._register_device_module("npu", npu)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     _add_names()
+    _exit.install()
     _registration.register()
     if _C._engine_name() == "host":
         # Autograd's own thread would start a second OpenMP team. With more threads than cores,

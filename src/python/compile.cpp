@@ -72,10 +72,6 @@ class CompiledGraph {
 
  private:
   py::tuple run(const py::list& arguments) const {
-    if (CompiledScope::must_wait(device_)) {
-      const py::gil_scoped_release without_gil;
-      CompiledScope::wait(device_);
-    }
     CompiledScope scope(device_);
     try {
       const py::tuple results(code_(arguments));

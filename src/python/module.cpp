@@ -8,6 +8,7 @@
 #include "runtime/devices.h"
 #include "runtime/engine_choice.h"
 #include "runtime/error.h"
+#include "runtime/exit.h"
 #include "runtime/rule_table.h"
 #include "torch/backend.h"
 #include "torch/device/generator.h"
@@ -51,6 +52,8 @@ void bind_setup(py::module_& m) {
         at::globalContext().lazyInitDevice(c10::kPrivateUse1);
       },
       WithoutGil());
+  m.def("_finish_work_at_exit", &finish_work_at_exit);
+  m.def("_finish_work", &finish_work, WithoutGil());
   m.def("_npu_isInBadFork", &is_forked_child);
   m.def("_engine_name", [] { return engine_kind() == EngineKind::kHost ? "host" : "cuda"; });
   m.def("_engine_reason", &engine_reason);

@@ -4,15 +4,13 @@
 
 #include "runtime/error.h"
 #include "runtime/fork.h"
-#include "runtime/host/host_stream.h"
 #include "runtime/settings.h"
 
 namespace anynpu {
 namespace {
 
-// A host stream is listed under its queue too.
-Guarded<std::map<const void*, Capture*>>& captures() {
-  static auto* const all = new Guarded<std::map<const void*, Capture*>>;
+Guarded<std::map<const Stream*, Capture*>>& captures() {
+  static auto* const all = new Guarded<std::map<const Stream*, Capture*>>;
   return *all;
 }
 
@@ -20,9 +18,9 @@ Guarded<std::map<const void*, Capture*>>& captures() {
 
 std::atomic<int> detail::g_capturing_streams{0};
 
-Capture* detail::find_capture(const void* stream_or_queue) {
+Capture* detail::find_capture(const Stream* stream) {
   const std::scoped_lock lock(captures().mutex);
-  const auto found = captures().value.find(stream_or_queue);
+  const auto found = captures().value.find(stream);
   return found != captures().value.end() ? found->second : nullptr;
 }
 
@@ -31,7 +29,6 @@ void set_capture(Stream& stream, Capture* capture) {
   auto& all = captures().value;
   detail::g_capturing_streams += int{capture != nullptr} - int{all.contains(&stream)};
   all[&stream] = capture;
-  if (const HostStream* host = stream.as_host()) all[host->queue().get()] = capture;
   std::erase_if(all, [](const auto& entry) { return entry.second == nullptr; });
 }
 

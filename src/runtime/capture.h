@@ -12,8 +12,6 @@
 // hands it to the capture; a CUDA stream is being captured by CUDA itself.
 namespace anynpu {
 
-class WorkQueue;
-
 class ANYNPU_API Capture {
  public:
   Capture() = default;
@@ -25,6 +23,13 @@ class ANYNPU_API Capture {
   virtual void record(std::string_view name, std::function<void()> work) = 0;
   // Keeps `owner` alive for all replays.
   virtual void retain(std::shared_ptr<void> owner) = 0;
+
+  // Captured kernels report under this source, and a stream that has launched a replay follows it.
+  uint64_t source() const { return source_; }
+  Past replayed() const { return {.own = {.source = source_, .serial = UINT64_MAX}}; }
+
+ private:
+  const uint64_t source_ = new_source();
 };
 
 // Null takes the stream out of its capture.
@@ -32,7 +37,7 @@ ANYNPU_API void set_capture(Stream& stream, Capture* capture);
 
 namespace detail {
 ANYNPU_API extern std::atomic<int> g_capturing_streams;
-ANYNPU_API Capture* find_capture(const void* stream_or_queue);
+ANYNPU_API Capture* find_capture(const Stream* stream);
 }  // namespace detail
 
 inline bool any_stream_captures() {
@@ -41,10 +46,6 @@ inline bool any_stream_captures() {
 
 inline Capture* capture_of(const Stream& stream) {
   return any_stream_captures() ? detail::find_capture(&stream) : nullptr;
-}
-
-inline Capture* capture_of(const WorkQueue& queue) {
-  return any_stream_captures() ? detail::find_capture(&queue) : nullptr;
 }
 
 // For what needs the results of the stream's work. The capture can go on after the error.

@@ -9,6 +9,7 @@
 
 #include "runtime/engine_choice.h"
 #include "runtime/error.h"
+#include "runtime/exit.h"
 #include "runtime/findings.h"
 #include "runtime/rule_table.h"
 
@@ -55,6 +56,7 @@ Runtime& initialize() {
   static Runtime* const runtime = [] {
     auto* made = new Runtime{.visible = read_visible_devices(), .engine = make_engine()};
     pthread_atfork(nullptr, nullptr, [] { g_forked = true; });
+    finish_work_at_exit();
     g_runtime = made;
     return made;
   }();

@@ -31,6 +31,8 @@ class ANYNPU_API Engine {
   virtual void free(int device, void* block, size_t bytes) = 0;
   virtual void* allocate_pinned(size_t bytes) = 0;
   virtual void free_pinned(void* block, size_t bytes) = 0;
+  // Host memory that all kernels can write, for good. May be called during a capture.
+  virtual void* allocate_mapped(int device, size_t bytes) = 0;
 
   // Of the hardware behind `device`, which other virtual devices may share.
   virtual MemoryInfo memory_info(int device) = 0;
@@ -39,5 +41,8 @@ class ANYNPU_API Engine {
   // Callers use create_stream() and default_stream(), which keep track of streams.
   virtual std::unique_ptr<Stream> make_stream(int device, StreamKind kind) = 0;
 };
+
+// The cuda engine's counterpart is in a library that is loaded at run time.
+std::unique_ptr<Engine> make_host_engine();
 
 }  // namespace anynpu

@@ -8,7 +8,6 @@
 #include "runtime/error.h"
 #include "runtime/gpu_probe.h"
 #include "runtime/hooks.h"
-#include "runtime/host/host_engine.h"
 
 namespace anynpu {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <atomic>
 
+#include "runtime/hazards.h"
 #include "runtime/rule_table.h"
-#include "runtime/sanitizer/hazards.h"
 #include "runtime/settings.h"
 
 namespace anynpu {

@@ -3,9 +3,11 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <mutex>
 #include <optional>
 
 #include "runtime/export.h"
+#include "runtime/faults.h"
 
 namespace anynpu {
 
@@ -24,6 +26,7 @@ class ANYNPU_API Stream {
   virtual ~Stream() = default;
 
   int device() const { return device_; }
+  Lineage& lineage() { return lineage_; }
 
   // Null on the cuda engine.
   virtual HostStream* as_host() { return nullptr; }
@@ -32,8 +35,12 @@ class ANYNPU_API Stream {
 
   // Whether all work launched so far is done.
   virtual bool query() = 0;
-  // Waits for the work launched so far, then throws the first error that it met, once.
-  virtual void synchronize(Timeout timeout = {}) = 0;
+  // Waits for the work launched so far. Its faults are left for a later synchronize().
+  virtual void wait(Timeout timeout = {}) = 0;
+  // Waits, then throws the first fault of that work or of work that it depends on, once.
+  void synchronize(Timeout timeout = {});
+  // At exit: waits for the work that may still run (see exit.h).
+  virtual void settle() = 0;
 
   // Either side may be device or host memory, and must stay valid until the work is done.
   virtual void copy(void* dst, const void* src, size_t bytes) = 0;
@@ -43,6 +50,7 @@ class ANYNPU_API Stream {
 
  private:
   int device_;
+  Lineage lineage_;
 };
 
 // A point in a stream's work. One that was never recorded counts as complete. Recording again
@@ -54,17 +62,30 @@ class ANYNPU_API Event {
   Event& operator=(const Event&) = delete;
   virtual ~Event() = default;
 
-  virtual void record(Stream& stream) = 0;
+  void record(Stream& stream);
   // Makes later work on `stream` wait for the latest record. The caller does not wait.
-  virtual void block(Stream& stream) = 0;
+  void block(Stream& stream);
   virtual bool query() = 0;
-  // Waits, then throws an error that the recorded stream met before this point, once.
-  virtual void synchronize(Timeout timeout = {}) = 0;
+  // As a stream's, for the work before the latest record.
+  virtual void wait(Timeout timeout = {}) = 0;
+  void synchronize(Timeout timeout = {});
   // Throws unless both events were created with timing, were recorded and are complete.
   virtual double milliseconds_since(Event& start) = 0;
 
  protected:
   static void check_timed_event(bool timing, bool recorded, bool complete);
+
+ private:
+  virtual void record_on(Stream& stream) = 0;
+  virtual void hold_back(Stream& stream) = 0;
+
+  Past past();
+
+  std::mutex past_mutex_;
+  Past past_;
 };
+
+// Makes later work on `later` wait for the work that is on `earlier` now.
+ANYNPU_API void order_after(Stream& later, Stream& earlier);
 
 }  // namespace anynpu

@@ -10,8 +10,6 @@
 #include "runtime/devices.h"
 #include "runtime/error.h"
 #include "runtime/fork.h"
-#include "runtime/host/host_stream.h"
-#include "runtime/host/side_work.h"
 #include "runtime/trace.h"
 
 namespace anynpu {
@@ -35,30 +33,11 @@ void retire(Stream* stream) {
   ::operator delete(retired[count++ % retired.size()].exchange(memory));
 }
 
-std::shared_ptr<Stream> enrol(std::unique_ptr<Stream> made) {
-  std::shared_ptr<Stream> stream(made.release(), retire);
-  const std::scoped_lock lock(registry().mutex);
-  registry().value.emplace(stream.get(), stream);
-  return stream;
-}
-
 std::vector<std::shared_ptr<Stream>> streams_of(int device) {
-  check_device(device);
   default_stream(device);  // Another device's may be the same CUDA stream, with work of ours.
-  std::vector<std::shared_ptr<Stream>> found;
-  const std::scoped_lock lock(registry().mutex);
-  for (const auto& [handle, stream] : registry().value) {
-    if (stream->device() == device) found.push_back(stream);
-  }
+  std::vector<std::shared_ptr<Stream>> found = all_streams();
+  std::erase_if(found, [&](const auto& stream) { return stream->device() != device; });
   return found;
-}
-
-void drain(Stream& stream) {
-  if (const HostStream* host = stream.as_host()) {
-    host->queue()->wait(host->queue()->last_ticket());
-  } else {
-    stream.synchronize();
-  }
 }
 
 }  // namespace
@@ -81,12 +60,21 @@ Stream& default_stream(int device) {
 std::shared_ptr<Stream> create_stream(int device, StreamKind kind) {
   Engine& active = engine();
   check_device(device);
-  return enrol(active.make_stream(device, kind));
+  return enrol_stream(active.make_stream(device, kind));
 }
 
-std::shared_ptr<Stream> create_host_stream(int device) {
-  check_device(device);
-  return enrol(std::make_unique<HostStream>(device, /*is_default=*/false));
+std::shared_ptr<Stream> enrol_stream(std::unique_ptr<Stream> made) {
+  std::shared_ptr<Stream> stream(made.release(), retire);
+  const std::scoped_lock lock(registry().mutex);
+  registry().value.emplace(stream.get(), stream);
+  return stream;
+}
+
+std::vector<std::shared_ptr<Stream>> all_streams() {
+  std::vector<std::shared_ptr<Stream>> all;
+  const std::scoped_lock lock(registry().mutex);
+  for (const auto& [handle, stream] : registry().value) all.push_back(stream);
+  return all;
 }
 
 std::shared_ptr<Stream> find_stream(const void* handle) {
@@ -99,7 +87,8 @@ void destroy_stream(Stream& stream) {
   if (&stream == g_default_streams.at(stream.device())) {
     fail(ErrorCode::kParam, "the default stream cannot be destroyed");
   }
-  drain(stream);
+  stream.wait();
+  if (any_fault()) default_stream(stream.device()).lineage().follow(stream.lineage().past());
   StreamMap::node_type removed;  // Destroyed after the lock is released.
   const std::scoped_lock lock(registry().mutex);
   removed = registry().value.extract(&stream);
@@ -107,7 +96,12 @@ void destroy_stream(Stream& stream) {
 
 void synchronize_device(int device) {
   std::exception_ptr first_error;
-  for (const std::shared_ptr<Stream>& stream : streams_of(device)) {
+  const std::vector<std::shared_ptr<Stream>> streams = streams_of(device);
+  // On the cuda engine, these do work whose faults belong to other streams.
+  for (const std::shared_ptr<Stream>& stream : streams) {
+    if (stream->as_host() != nullptr) stream->wait();
+  }
+  for (const std::shared_ptr<Stream>& stream : streams) {
     try {
       stream->synchronize();
     } catch (const Error&) {
@@ -119,7 +113,7 @@ void synchronize_device(int device) {
 }
 
 void drain_device(int device) {
-  for (const std::shared_ptr<Stream>& stream : streams_of(device)) drain(*stream);
+  for (const std::shared_ptr<Stream>& stream : streams_of(device)) stream->wait();
 }
 
 }  // namespace anynpu

@@ -101,6 +101,7 @@ aclError aclrtQueryEventStatus(aclrtEvent event, aclrtEventRecordedStatus* statu
     *not_null("status", status) = event_of(event)->query() ? ACL_EVENT_RECORDED_STATUS_COMPLETE
                                                            : ACL_EVENT_RECORDED_STATUS_NOT_READY;
     if (*status == ACL_EVENT_RECORDED_STATUS_COMPLETE) {
+      event_of(event)->synchronize();  // For its faults: the caller may now read results.
       trace::notify(&Observer::event_synchronized, event);
     }
   });

@@ -3,12 +3,11 @@
 #include <cstdint>
 #include <cstring>
 
+#include "runtime/export.h"
+
 #ifdef __CUDACC__
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
-#define ANYNPU_HOST_DEVICE __host__ __device__
-#else
-#define ANYNPU_HOST_DEVICE
 #endif
 
 // The 16-bit float types, for host and CUDA code. They only convert: to float exactly, and from

@@ -4,18 +4,23 @@
 #include "runtime/capture.h"
 #include "runtime/cuda/cuda_support.cuh"
 #include "runtime/engine.h"
+#include "runtime/exit.h"
+#include "runtime/status.h"
 #include "runtime/wait.h"
 
 namespace anynpu::cuda {
 namespace {
 
-__global__ void spin_for(uint64_t nanoseconds) {
+__global__ void spin_for(uint64_t nanoseconds, const volatile uint64_t* exiting) {
   const auto now = [] {
     uint64_t time;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
     return time;
   };
-  for (const uint64_t start = now(); now() - start < nanoseconds;) __nanosleep(500);
+  for (const uint64_t start = now(); now() - start < nanoseconds;) {
+    __nanosleep(500);
+    if (now() - start > 1'000'000 && *exiting != 0) return;
+  }
 }
 
 bool is_done(cudaError_t status, std::string_view what) {
@@ -64,9 +69,18 @@ class CudaStream final : public Stream {
     return is_done(cudaStreamQuery(stream_), "work on an npu stream");
   }
 
-  void synchronize(Timeout timeout) override {
+  void wait(Timeout timeout) override {
     refuse_in_capture(*this, "synchronizing");
     wait_for(timeout, [&] { return query(); });
+  }
+
+  // During a capture, CUDA refuses questions about the default stream.
+  void settle() override {
+    if (phase() != Phase::kFinishing || any_stream_captures()) return;
+    int gpu = 0;
+    if (cudaGetDevice(&gpu) == cudaErrorCudartUnloading) return;
+    const DeviceScope scope(device());
+    check(cudaStreamSynchronize(stream_), "work on an npu stream");
   }
 
   void copy(void* dst, const void* src, size_t bytes) override {
@@ -79,7 +93,7 @@ class CudaStream final : public Stream {
 
   void sleep(std::chrono::nanoseconds duration) override {
     launch("sleep", [&] {
-      spin_for<<<1, 1, 0, stream_>>>(duration.count());
+      spin_for<<<1, 1, 0, stream_>>>(duration.count(), &status_table(device()).exiting);
       return cudaGetLastError();
     });
   }
@@ -104,7 +118,7 @@ class CudaEvent final : public Event {
     if (event_ != nullptr && !is_forked_child()) cudaEventDestroy(event_);
   }
 
-  void record(Stream& stream) override {
+  void record_on(Stream& stream) override {
     const DeviceScope scope(stream.device());
     const std::scoped_lock lock(mutex_);
     if (const int gpu = physical_device(stream.device()); gpu != gpu_) {
@@ -118,7 +132,7 @@ class CudaEvent final : public Event {
     check(cudaEventRecord(event_, cuda::native(stream)), "recording an event");
   }
 
-  void block(Stream& stream) override {
+  void hold_back(Stream& stream) override {
     const DeviceScope scope(stream.device());
     const std::scoped_lock lock(mutex_);
     if (event_ == nullptr) return;
@@ -130,7 +144,7 @@ class CudaEvent final : public Event {
     return event_ == nullptr || is_done(cudaEventQuery(event_), "work before an npu event");
   }
 
-  void synchronize(Timeout timeout) override {
+  void wait(Timeout timeout) override {
     wait_for(timeout, [&] { return query(); });
   }
 
@@ -186,6 +200,18 @@ class CudaEngine final : public Engine {
 
   void free_pinned(void* block, size_t /*bytes*/) override {
     check(cudaFreeHost(block), "freeing pinned memory");
+  }
+
+  void* allocate_mapped(int device, size_t bytes) override {
+    const DeviceScope scope(device);
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    void* block = nullptr;
+    const cudaError_t status =
+        cudaHostAlloc(&block, bytes, cudaHostAllocPortable | cudaHostAllocMapped);
+    cudaThreadExchangeStreamCaptureMode(&mode);
+    check(status, "allocating the status words");
+    return block;
   }
 
   MemoryInfo memory_info(int device) override {

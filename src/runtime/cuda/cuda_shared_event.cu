@@ -38,14 +38,14 @@ class CudaSharedEvent final : public SharedEvent {
     return handle_;
   }
 
-  void record(Stream& stream) override {
+  void record_on(Stream& stream) override {
     const DeviceScope scope(stream.device());
     const std::scoped_lock lock(mutex_);
     if (event_ == nullptr) device_ = stream.device();
     check(cudaEventRecord(created(), native(stream)), "recording an interprocess event");
   }
 
-  void block(Stream& stream) override {
+  void hold_back(Stream& stream) override {
     const DeviceScope scope(stream.device());
     const std::scoped_lock lock(mutex_);
     if (event_ == nullptr) return;
@@ -65,7 +65,7 @@ class CudaSharedEvent final : public SharedEvent {
     return true;
   }
 
-  void synchronize(Timeout timeout) override {
+  void wait(Timeout timeout) override {
     wait_interruptibly(timeout, [&](Clock::time_point until) {
       while (!query()) {
         if (Clock::now() >= until) return false;

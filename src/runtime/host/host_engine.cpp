@@ -1,5 +1,3 @@
-#include "runtime/host/host_engine.h"
-
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -10,6 +8,7 @@
 #include <limits>
 #include <string>
 
+#include "runtime/engine.h"
 #include "runtime/host/host_event.h"
 #include "runtime/host/host_stream.h"
 
@@ -67,6 +66,8 @@ class HostEngine final : public Engine {
     }
     used_ -= bytes;
   }
+
+  void* allocate_mapped(int /*device*/, size_t bytes) override { return ::operator new(bytes); }
 
   MemoryInfo memory_info(int /*device*/) override {
     return {.free = total_ - std::min(used_.load(), total_), .total = total_};

@@ -5,7 +5,7 @@
 
 namespace anynpu {
 
-void HostEvent::record(Stream& stream) {
+void HostEvent::record_on(Stream& stream) {
   Record next{.queue = stream.as_host()->queue()};
   next.ticket = next.queue->last_ticket();
   if (timing_) {
@@ -18,7 +18,7 @@ void HostEvent::record(Stream& stream) {
   std::swap(record_, next);
 }
 
-void HostEvent::block(Stream& stream) {
+void HostEvent::hold_back(Stream& stream) {
   const Record awaited = latest();
   WorkQueue& queue = *stream.as_host()->queue();
   if (!awaited.pending() || awaited.queue.get() == &queue) return;
@@ -27,11 +27,9 @@ void HostEvent::block(Stream& stream) {
 
 bool HostEvent::query() { return !latest().pending(); }
 
-void HostEvent::synchronize(Timeout timeout) {
+void HostEvent::wait(Timeout timeout) {
   const Record awaited = latest();
-  if (!awaited.queue) return;
-  awaited.queue->wait(awaited.ticket, timeout);
-  awaited.queue->rethrow(awaited.ticket);
+  if (awaited.queue) awaited.queue->wait(awaited.ticket, timeout);
 }
 
 double HostEvent::milliseconds_since(Event& start) {

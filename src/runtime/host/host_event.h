@@ -13,10 +13,8 @@ class HostEvent final : public Event {
  public:
   explicit HostEvent(bool timing) : timing_(timing) {}
 
-  void record(Stream& stream) override;
-  void block(Stream& stream) override;
   bool query() override;
-  void synchronize(Timeout timeout) override;
+  void wait(Timeout timeout) override;
   double milliseconds_since(Event& start) override;
 
  private:
@@ -27,6 +25,9 @@ class HostEvent final : public Event {
 
     bool pending() const { return queue && !queue->reached(ticket); }
   };
+
+  void record_on(Stream& stream) override;
+  void hold_back(Stream& stream) override;
 
   Record latest();
   Clock::time_point time();

@@ -14,6 +14,7 @@
 #include <thread>
 
 #include "runtime/error.h"
+#include "runtime/exit.h"
 #include "runtime/host/host_stream.h"
 #include "runtime/shared_event.h"
 #include "runtime/wait.h"
@@ -123,7 +124,7 @@ class HostSharedEvent final : public SharedEvent {
     return bytes;
   }
 
-  void record(Stream& stream) override {
+  void record_on(Stream& stream) override {
     mapping_->counters().recorder = getpid();
     const auto complete = [mapping = mapping_, record = ++mapping_->counters().recorded] {
       std::atomic<uint64_t>& completed = mapping->counters().completed;
@@ -133,21 +134,17 @@ class HostSharedEvent final : public SharedEvent {
     stream.as_host()->launch("record_event", complete);
   }
 
-  void block(Stream& stream) override {
+  void hold_back(Stream& stream) override {
     const uint64_t record = mapping_->counters().recorded;
     if (mapping_->reached(record)) return;
     stream.as_host()->queue()->push("wait_event", [mapping = mapping_, record] {
-      while (!mapping->reached(record)) {
-        const Clock::time_point start = Clock::now();
-        sleep_in_task(kPoll);
-        if (Clock::now() - start < kPoll) return;  // Cut short: the process exits.
-      }
+      while (!mapping->reached(record) && phase() == Phase::kRunning) sleep_in_task(kPoll);
     });
   }
 
   bool query() override { return mapping_->reached(mapping_->counters().recorded); }
 
-  void synchronize(Timeout timeout) override {
+  void wait(Timeout timeout) override {
     const uint64_t record = mapping_->counters().recorded;
     wait_interruptibly(timeout, [&](Clock::time_point until) {
       while (!mapping_->reached(record)) {

@@ -3,8 +3,11 @@
 #include <cstring>
 
 #include "runtime/capture.h"
+#include "runtime/devices.h"
 #include "runtime/host/parallel.h"
 #include "runtime/settings.h"
+#include "runtime/status.h"
+#include "runtime/stream_registry.h"
 
 namespace anynpu {
 namespace {
@@ -24,15 +27,21 @@ void copy_bytes(char* dst, const char* src, size_t bytes) {
 }  // namespace
 
 HostStream::HostStream(int device, bool is_default)
-    : Stream(device), is_default_(is_default), queue_(std::make_shared<WorkQueue>()) {}
+    : Stream(device), is_default_(is_default), queue_(std::make_shared<WorkQueue>(*this)) {}
 
 HostStream::~HostStream() { queue_->close(); }
 
-bool HostStream::ready_for_caller() {
-  if (is_default_ && queue_->idle()) return true;
-  if (!settings().launch_blocking || capture_of(*this) != nullptr) return false;
-  synchronize();
-  return true;
+bool HostStream::is_blocking() const {
+  return settings().launch_blocking && capture_of(*this) == nullptr;
+}
+
+bool HostStream::ready_for_caller() const {
+  return (is_default_ && queue_->idle()) || is_blocking() ||
+         (queue_->held_by_caller() && capture_of(*this) == nullptr);
+}
+
+void HostStream::throw_reports() {
+  if (has_fresh_reports() || (any_fault() && is_blocking())) throw_faults(lineage().past());
 }
 
 void HostStream::retain(std::shared_ptr<void> owner) {
@@ -42,12 +51,7 @@ void HostStream::retain(std::shared_ptr<void> owner) {
 
 bool HostStream::query() { return queue_->idle() && capture_of(*this) == nullptr; }
 
-void HostStream::synchronize(Timeout timeout) {
-  refuse_in_capture(*this, "synchronizing");
-  const WorkQueue::Ticket last = queue_->last_ticket();
-  queue_->wait(last, timeout);
-  queue_->rethrow(last);
-}
+void HostStream::wait(Timeout timeout) { queue_->wait(queue_->last_ticket(), timeout); }
 
 void HostStream::copy(void* dst, const void* src, size_t bytes) {
   if (bytes == 0) return;
@@ -68,6 +72,27 @@ void HostStream::fill(void* dst, uint8_t value, size_t bytes) {
 void HostStream::sleep(std::chrono::nanoseconds duration) {
   queue_->push("sleep", [duration] { sleep_in_task(duration); });
   synchronize_if_blocking(*this);
+}
+
+void Turn::try_to_take() {
+  if (stream_->is_default_ && place_.try_take(*stream_->queue_)) return;
+  if (stream_->is_blocking() ||
+      (stream_->queue_->held_by_caller() && capture_of(*stream_) == nullptr)) {
+    await();
+  }
+}
+
+void Turn::await() {
+  if (*this) return;
+  refuse_in_capture(*stream_, "synchronizing");
+  const Past awaited = stream_->lineage().past();
+  place_.take(*stream_->queue_);
+  throw_faults(awaited);
+}
+
+std::shared_ptr<Stream> create_host_stream(int device) {
+  check_device(device);
+  return enrol_stream(std::make_unique<HostStream>(device, /*is_default=*/false));
 }
 
 }  // namespace anynpu

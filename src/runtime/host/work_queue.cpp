@@ -4,8 +4,6 @@
 
 #include <condition_variable>
 #include <csignal>
-#include <cstdlib>
-#include <deque>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -16,15 +14,16 @@
 
 #include "runtime/capture.h"
 #include "runtime/error.h"
+#include "runtime/exit.h"
 #include "runtime/fork.h"
-#include "runtime/host/side_work.h"
+#include "runtime/status.h"
 #include "runtime/wait.h"
 
 namespace anynpu {
 namespace {
 
 thread_local bool t_is_worker = false;
-std::atomic<bool> g_exiting{false};
+thread_local WorkQueue::Place* t_innermost = nullptr;
 
 // How soon a task that only waits notices that the process exits.
 constexpr auto kExitPoll = std::chrono::milliseconds(20);
@@ -49,17 +48,6 @@ std::optional<Error> run(std::string_view name, const std::function<void()>& tas
   }
 }
 
-// What report_error() was given, and no rethrow() has taken yet.
-using Reports = std::map<std::shared_ptr<WorkQueue>, Error>;
-std::atomic<Guarded<Reports>*> g_reports{nullptr};
-
-void rethrow_reported(const std::shared_ptr<WorkQueue>& queue, Guarded<Reports>& reports) {
-  std::unique_lock lock(reports.mutex);
-  const Reports::node_type report = reports.value.extract(queue);
-  lock.unlock();
-  if (report) throw Error(report.mapped());
-}
-
 // Signals must reach the program's own threads, where they can end a blocking call.
 void block_asynchronous_signals() {
   sigset_t signals;
@@ -73,22 +61,24 @@ void block_asynchronous_signals() {
 struct WorkQueue::State {
   struct Task {
     std::string_view name;
+    Launch launch;
     std::function<void()> run;
     std::vector<std::shared_ptr<void>> retained;
   };
 
+  // False while the next number is a place.
+  bool has_next(Ticket done) const { return !tasks.empty() && tasks.begin()->first == done + 1; }
+
   std::mutex mutex;
   std::condition_variable work_pushed;
   std::condition_variable work_done;
-  std::deque<Task> tasks;  // The one that is running stays at the front.
+  std::map<Ticket, Task> tasks;  // The one that is running stays at the front.
   bool has_worker = false;
   bool busy = false;
   bool closed = false;
-  std::optional<Error> error;
-  Ticket error_ticket = 0;
 };
 
-// Sees all queues through fork() and exit().
+// Sees all queues through fork().
 class WorkQueue::Registry {
  public:
   static Registry& get() {
@@ -106,30 +96,9 @@ class WorkQueue::Registry {
     queues_.erase(queue);
   }
 
-  // Registered as late as possible, to run before the destructors of what tasks use.
-  static void stop_workers_at_exit() {
-    [[maybe_unused]] static const int registered = std::atexit([] { get().stop_workers(); });
-  }
-
  private:
   Registry() {
     pthread_atfork(nullptr, nullptr, [] { get().restart_in_child(); });
-  }
-
-  // Pending tasks are dropped; running ones must end before their code is torn down.
-  void stop_workers() {
-    g_exiting = true;
-    std::vector<std::shared_ptr<WorkQueue>> queues;
-    {
-      const std::scoped_lock lock(mutex_);
-      for (WorkQueue* queue : queues_) queues.push_back(queue->weak_from_this().lock());
-    }
-    for (const std::shared_ptr<WorkQueue>& queue : queues) {
-      if (!queue) continue;
-      State& state = *queue->state_;
-      std::unique_lock lock(state.mutex);
-      state.work_done.wait(lock, [&] { return !state.busy; });
-    }
   }
 
   // The child has no workers, and their state may be locked, so it is abandoned.
@@ -137,10 +106,16 @@ class WorkQueue::Registry {
     for (WorkQueue* queue : queues_) {
       [[maybe_unused]] const State* abandoned = queue->state_.release();
       queue->state_ = std::make_unique<State>();
+      queue->waiters_ = 0;
+    }
+    Place::give_up_all();
+    for (WorkQueue* queue : queues_) {
       if (queue->idle()) continue;
-      queue->state_->error.emplace(ErrorDomain::kPta, ErrorCode::kUnavailable,
-                                   "work that was pending at fork() never ran in this process; "
-                                   "synchronize before forking");
+      post_fault({.source = queue->source_},
+                 {ErrorDomain::kPta, ErrorCode::kUnavailable,
+                  "work that was pending at fork() never ran in this process; synchronize before "
+                  "forking"},
+                 /*inherited=*/true);
       queue->done_ = queue->last_ticket();
     }
   }
@@ -149,12 +124,69 @@ class WorkQueue::Registry {
   std::set<WorkQueue*> queues_;
 };
 
-WorkQueue::WorkQueue() : state_(std::make_unique<State>()) { Registry::get().add(this); }
+WorkQueue::Place* WorkQueue::Place::holder_of(const WorkQueue& queue) {
+  Place* place = t_innermost;
+  while (place != nullptr && (place->queue_ != &queue || place->ticket_ == 0)) {
+    place = place->outer_;
+  }
+  return place;
+}
+
+bool WorkQueue::Place::try_take(WorkQueue& queue) {
+  Ticket last = queue.done_;
+  if (queue.pushed_.compare_exchange_strong(last, last + 1)) {
+    enter(queue, last + 1);
+  } else if (holder_of(queue) != nullptr) {
+    enter(queue, 0);
+  }
+  return held();
+}
+
+void WorkQueue::Place::take(WorkQueue& queue) {
+  if (try_take(queue)) return;
+  give_up_all();
+  enter(queue, queue.draw_and_wait());
+}
+
+void WorkQueue::Place::enter(WorkQueue& queue, Ticket ticket) {
+  queue_ = &queue;
+  ticket_ = ticket;
+  outer_ = std::exchange(t_innermost, this);
+}
+
+void WorkQueue::Place::leave() {
+  t_innermost = outer_;
+  if (ticket_ != 0) queue_->finish(ticket_);
+}
+
+void WorkQueue::Place::give_up_all() {
+  for (Place* place = t_innermost; place != nullptr; place = place->outer_) {
+    if (place->ticket_ != 0) place->queue_->finish(std::exchange(place->ticket_, 0));
+  }
+}
+
+template <class Wait>
+void WorkQueue::Place::aside(const Wait& wait) {
+  Place* again = t_innermost != nullptr ? holder_of(*t_innermost->queue_) : nullptr;
+  give_up_all();
+  wait();
+  if (again != nullptr) again->ticket_ = again->queue_->draw_and_wait();
+}
+
+WorkQueue::WorkQueue(Stream& stream)
+    : stream_(&stream), source_(stream.lineage().source()), state_(std::make_unique<State>()) {
+  Registry::get().add(this);
+}
 
 WorkQueue::~WorkQueue() { Registry::get().remove(this); }
 
+WorkQueue::Ticket WorkQueue::last_ticket() const {
+  const Ticket last = pushed_;
+  return reached(last) || !held_by_caller() ? last : done_.load();
+}
+
 WorkQueue::Ticket WorkQueue::push(std::string_view name, std::function<void()> task) {
-  if (Capture* capture = capture_of(*this)) {
+  if (Capture* capture = any_stream_captures() ? detail::find_capture(stream_) : nullptr) {
     capture->record(name, std::move(task));
     return last_ticket();
   }
@@ -162,21 +194,33 @@ WorkQueue::Ticket WorkQueue::push(std::string_view name, std::function<void()> t
   if (const Ticket last = last_ticket(); last >= kMaxPending && !reached(last - kMaxPending + 1)) {
     wait(last - (kMaxPending / 2));
   }
-  State& state = *state_;
-  const std::scoped_lock lock(state.mutex);
-  if (!state.has_worker) {
-    Registry::stop_workers_at_exit();
-    std::thread([self = shared_from_this()] { self->work(); }).detach();
-    state.has_worker = true;
-  }
-  state.tasks.push_back({.name = name, .run = std::move(task)});
-  state.work_pushed.notify_one();
-  return ++pushed_;
+  Ticket ticket = 0;
+  const auto append = [&] {
+    const std::scoped_lock lock(state_->mutex);
+    start_worker();
+    enqueue(ticket = ++pushed_, name, std::move(task));
+  };
+  held_by_caller() ? Place::aside(append) : append();  // Its later work must follow the task.
+  return ticket;
+}
+
+void WorkQueue::start_worker() {
+  if (state_->has_worker) return;
+  // As late as possible, to come before the destructors of what tasks use.
+  [[maybe_unused]] static const bool registered = (finish_work_at_exit(), true);
+  std::thread([self = shared_from_this()] { self->work(); }).detach();
+  state_->has_worker = true;
+}
+
+void WorkQueue::enqueue(Ticket ticket, std::string_view name, std::function<void()> task) {
+  state_->tasks.emplace(
+      ticket, State::Task{.name = name, .launch = new_launch(source_), .run = std::move(task)});
+  state_->work_pushed.notify_one();
 }
 
 void WorkQueue::retain(std::shared_ptr<void> owner) {
   const std::scoped_lock lock(state_->mutex);
-  if (!state_->tasks.empty()) state_->tasks.back().retained.push_back(std::move(owner));
+  if (!state_->tasks.empty()) state_->tasks.rbegin()->second.retained.push_back(std::move(owner));
 }
 
 void WorkQueue::work() {
@@ -185,51 +229,84 @@ void WorkQueue::work() {
   State& state = *state_;
   std::unique_lock lock(state.mutex);
   while (true) {
-    state.work_pushed.wait(lock, [&] { return !state.tasks.empty() || state.closed; });
-    if (state.tasks.empty() || g_exiting) return;
+    state.work_pushed.wait(
+        lock, [&] { return state.has_next(done_) || (state.closed && state.tasks.empty()); });
+    if (state.tasks.empty() || phase() == Phase::kStopped) return;
     state.busy = true;
-    State::Task& task = state.tasks.front();  // A deque keeps references valid as it grows.
+    State::Task& task = state.tasks.begin()->second;
     lock.unlock();
-    std::optional<Error> error = run(task.name, task.run);
+    if (const auto error = run(task.name, task.run)) post_fault(task.launch, *error);
+    collect_reports();
     task.run = nullptr;
 
     lock.lock();
-    std::vector<std::shared_ptr<void>> retained = std::move(task.retained);
-    state.tasks.pop_front();
+    auto finished = state.tasks.extract(state.tasks.begin());
     lock.unlock();
-    retained.clear();  // Before the task counts as done, so that a waiter finds the memory free.
+    finished = {};  // Before the task counts as done, so that a waiter finds the memory free.
 
     lock.lock();
-    const Ticket ticket = ++done_;
-    if (error && !state.error) {
-      state.error = std::move(error);
-      state.error_ticket = ticket;
-    }
+    ++done_;
     state.busy = false;
     state.work_done.notify_all();
   }
 }
 
-void WorkQueue::wait(Ticket ticket, Timeout timeout) {
+WorkQueue::Ticket WorkQueue::draw_and_wait() {
+  const Ticket ticket = ++pushed_;
+  try {
+    block_until(ticket - 1, {});
+  } catch (...) {
+    const std::scoped_lock lock(state_->mutex);
+    start_worker();
+    enqueue(ticket, "nothing", [] {});
+    throw;
+  }
+  return ticket;
+}
+
+void WorkQueue::finish(Ticket ticket) {
+  done_ = ticket;
+  if (pushed_ == ticket && waiters_ == 0) return;
+  const std::scoped_lock lock(state_->mutex);
+  state_->work_pushed.notify_one();
+  state_->work_done.notify_all();
+}
+
+template <class Done>
+bool WorkQueue::sleep_until(Clock::time_point until, const Done& done) {
+  std::unique_lock lock(state_->mutex);
+  ++waiters_;
+  const bool happened = state_->work_done.wait_until(lock, until, done);
+  --waiters_;
+  return happened;
+}
+
+void WorkQueue::block_until(Ticket ticket, Timeout timeout) {
   if (reached(ticket)) return;
   wait_interruptibly(timeout, [&](Clock::time_point until) {
-    std::unique_lock lock(state_->mutex);
-    return state_->work_done.wait_until(lock, until, [&] { return reached(ticket) || g_exiting; });
+    return sleep_until(until, [&] { return reached(ticket) || phase() == Phase::kStopped; });
   });
 }
 
-void WorkQueue::rethrow(Ticket ticket) {
-  if (Guarded<Reports>* reports = g_reports) rethrow_reported(shared_from_this(), *reports);
-  const std::scoped_lock lock(state_->mutex);
-  if (!state_->error || state_->error_ticket > ticket) return;
-  const Error error = *state_->error;
-  state_->error.reset();
-  throw Error(error);
+void WorkQueue::wait(Ticket ticket, Timeout timeout) {
+  if (!reached(ticket)) Place::aside([&] { block_until(ticket, timeout); });
 }
 
+// At exit, a thread that holds a place may never run again.
 void WorkQueue::wait_in_task(Ticket ticket) {
+  const auto is_over = [&] {
+    return reached(ticket) || phase() == Phase::kStopped ||
+           (phase() == Phase::kFinishing && !state_->busy && !state_->has_next(done_));
+  };
+  while (!sleep_until(Clock::now() + kExitPoll, is_over)) {
+  }
+}
+
+// A task that is running must end before its code is torn down.
+void WorkQueue::settle() {
+  if (phase() == Phase::kFinishing) return wait_in_task(pushed_);
   std::unique_lock lock(state_->mutex);
-  while (!reached(ticket) && !g_exiting) state_->work_done.wait_for(lock, kExitPoll);
+  state_->work_done.wait(lock, [&] { return !state_->busy; });
 }
 
 void WorkQueue::close() {
@@ -240,16 +317,10 @@ void WorkQueue::close() {
 
 void sleep_in_task(std::chrono::nanoseconds duration) {
   const Clock::time_point start = Clock::now();
-  for (auto left = duration; left.count() > 0 && !g_exiting;
+  for (auto left = duration; left.count() > 0 && phase() == Phase::kRunning;
        left = duration - (Clock::now() - start)) {
     std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(left, kExitPoll));
   }
-}
-
-void report_error(const std::shared_ptr<WorkQueue>& queue, const Error& error) {
-  static auto* const reports = g_reports = new Guarded<Reports>;
-  const std::scoped_lock lock(reports->mutex);
-  reports->value.emplace(queue, error);
 }
 
 bool on_worker_thread() noexcept { return t_is_worker; }

@@ -1,6 +1,6 @@
 #include "runtime/sanitizer/wording.h"
 
-#include "runtime/sanitizer/hazards.h"
+#include "runtime/hazards.h"
 
 namespace anynpu::sanitizer {
 namespace {

@@ -45,21 +45,14 @@ void check_copy(const at::Tensor& dst, const at::Tensor& src) {
 Lent on_engine(const at::Tensor& tensor) { return {twin_of(tensor.storage()), tensor}; }
 
 void launch_copy(Stream& stream, const at::Tensor& dst, const at::Tensor& src) {
-  HostStream* host = stream.as_host();
-  if (host == nullptr || host->ready_for_caller()) {
+  if (const Turn turn(stream); turn) {
     dst.copy_(src, /*non_blocking=*/true);
     return;
   }
-  host->launch(kName, [&stream, dst, src] {
+  stream.as_host()->launch(kName, [&stream, dst, src] {
     const EngineScope scope(stream);
     dst.copy_(src);
   });
-}
-
-void order_after(Stream& later, Stream& earlier) {
-  const std::unique_ptr<Event> event = engine().make_event(/*timing=*/false);
-  event->record(earlier);
-  event->block(later);
 }
 
 // The source's stream copies, after the destination's earlier work and before its later work.
@@ -81,12 +74,13 @@ bool is_cast_on_host(const at::Tensor& dst, const at::Tensor& src) {
 // stream, where that can be done.
 bool try_async_on_host(Stream& stream, const at::Tensor& device, const at::Tensor& host,
                        bool upload) {
+  const Turn turn(stream);
   at::Tensor held;
   if (c10::Storage twin = pinned_twin(host.storage())) {
     held = view_over(std::move(twin), host);
   } else if (upload) {
     // As a driver stages pageable memory: the caller may reuse it once we return.
-    held = stream.as_host()->ready_for_caller() ? view_over(host.storage(), host) : host.clone();
+    held = turn ? view_over(host.storage(), host) : host.clone();
   } else {
     return false;
   }
@@ -132,6 +126,8 @@ void transfer(Stream& stream, const at::Tensor& device, at::Tensor host, bool up
     return;
   }
   synchronize_visibly(stream);
+  Turn turn(stream);
+  turn.await();
   upload ? device.copy_(host) : host.copy_(device);
 }
 

@@ -27,22 +27,13 @@ c10::StorageImpl* owner_of(const at::Tensor& tensor) {
   return tensor.storage().data_ptr().cast_context<c10::StorageImpl>(&end_lease);
 }
 
-Stream& after_queue(int device) {
-  if (CompiledScope::must_wait(device)) CompiledScope::wait(device);
-  return current_stream(device);
-}
-
 }  // namespace
 
-CompiledScope::CompiledScope(int device) : stream_(after_queue(device)), engine_(stream_) {}
-CompiledScope::~CompiledScope() = default;
-
-bool CompiledScope::must_wait(int device) {
-  HostStream* host = current_stream(device).as_host();
-  return host != nullptr && !host->query();
+CompiledScope::CompiledScope(int device)
+    : stream_(current_stream(device)), turn_(stream_), engine_(stream_) {
+  turn_.await();
 }
-
-void CompiledScope::wait(int device) { current_stream(device).synchronize(); }
+CompiledScope::~CompiledScope() = default;
 
 std::optional<int> CompiledScope::active_device() {
   const Stream* stream = StreamScope::active();

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "runtime/export.h"
+#include "runtime/host/host_stream.h"
 #include "torch/device/engine_scope.h"
 
 // Inductor's code runs on the engine's tensors. Their storages are leases: each has the bytes of an
@@ -22,10 +23,6 @@ class ANYNPU_API CompiledScope {
   CompiledScope& operator=(const CompiledScope&) = delete;
   ~CompiledScope();
 
-  // Whether the constructor would wait.
-  static bool must_wait(int device);
-  static void wait(int device);
-
   // The device for which this thread is running the engine's code, if it is.
   static std::optional<int> active_device();
 
@@ -35,6 +32,7 @@ class ANYNPU_API CompiledScope {
 
  private:
   Stream& stream_;
+  Turn turn_;
   EngineScope engine_;
 };
 

@@ -63,6 +63,7 @@ struct Guard final : compat::GuardInterface {
   bool queryStream(const c10::Stream& stream) const override {
     refuse_in_capture(runtime_stream(stream), "querying");
     if (is_held(stream) || !runtime_stream(stream).query()) return false;
+    if (any_fault()) runtime_stream(stream).synchronize();  // The caller may now read results.
     trace::notify(&Observer::stream_synchronized, runtime_stream(stream));
     return true;
   }
@@ -107,6 +108,7 @@ struct Guard final : compat::GuardInterface {
   bool queryEvent(void* event) const override {
     if (event == nullptr) return true;
     if (!event_of(event).query()) return false;
+    if (any_fault()) event_of(event).synchronize();
     trace::notify(&Observer::event_synchronized, event);
     return true;
   }

@@ -12,7 +12,6 @@
 #include "runtime/error.h"
 #include "runtime/fork.h"
 #include "runtime/host/host_stream.h"
-#include "runtime/host/side_work.h"
 #include "runtime/stream_registry.h"
 #include "torch/device/engine_scope.h"
 #include "torch/device/storage.h"
@@ -68,12 +67,19 @@ struct Outcome {
   void fail(const std::string& why) {
     const std::scoped_lock lock(mutex);
     failure = why;
-    if (listener) report_error(listener, as_stream_error(why));
+    post_fault(launch, as_stream_error(why));
+  }
+
+  // For a caller who tells the program, so that no stream need.
+  std::optional<std::string> take() {
+    const std::scoped_lock lock(mutex);
+    if (failure) withdraw_fault(launch);
+    return failure;
   }
 
   std::mutex mutex;
   std::optional<std::string> failure;
-  std::shared_ptr<WorkQueue> listener;
+  anynpu::Launch launch;
 };
 
 }  // namespace
@@ -86,8 +92,7 @@ void throw_failure(const std::string& message) {
 struct Pending::State {
   void wait_for_worker(Timeout timeout = {}) const {
     if (queue != nullptr) queue->wait(ticket, timeout);
-    const std::scoped_lock lock(outcome->mutex);
-    if (outcome->failure) throw_failure(*outcome->failure);
+    if (const auto failure = outcome->take()) throw_failure(*failure);
   }
 
   std::string label;
@@ -118,8 +123,7 @@ bool Pending::query() const {
 
 std::optional<std::string> Pending::failure() const {
   if (state_->replayed) return state_->replayed->failure();
-  const std::scoped_lock lock(state_->outcome->mutex);
-  return state_->outcome->failure;
+  return state_->outcome->take();
 }
 
 void Pending::block_current_stream() const {
@@ -137,14 +141,8 @@ void Pending::block_current_stream() const {
 
   HostStream* host = current.as_host();
   // A GPU cannot wait for our worker, and an idle default stream is this very thread.
-  const bool wait_here = host == nullptr || host->ready_for_caller();
-  if (wait_here) state_->wait_for_worker();
+  if (host == nullptr || host->ready_for_caller()) state_->wait_for_worker();
   state_->done.block(backend::current_c10_stream(device));
-  if (wait_here) return;
-  host->launch("hccl wait", [outcome = state_->outcome] {
-    const std::scoped_lock lock(outcome->mutex);
-    if (outcome->failure) throw as_stream_error(*outcome->failure);
-  });
 }
 
 void Pending::synchronize(Timeout timeout) const {
@@ -175,13 +173,8 @@ c10::Stream Pending::hand_over() const {
     block_current_stream();
     return backend::current_c10_stream(device);
   }
-  if (const HostStream* host = backend::current_stream(device).as_host()) {
-    const std::scoped_lock lock(state_->outcome->mutex);
-    if (state_->outcome->failure) throw_failure(*state_->outcome->failure);
-    state_->outcome->listener = host->queue();
-  } else {
-    state_->wait_for_worker();
-  }
+  if (backend::current_stream(device).as_host() == nullptr) state_->wait_for_worker();
+  if (const auto failure = state_->outcome->take()) throw_failure(*failure);
   return state_->stream;
 }
 
@@ -254,6 +247,7 @@ Pending Lane::launch(Job job, std::string label) {
     // Queued even when launches are blocking: a send and a receive may depend on each other.
     const std::string_view name = job.name;
     state->queue = &streams_->queue();
+    state->outcome->launch = new_launch(lane.lineage().source());
     state->ticket = state->queue->push(name, [&lane, job = std::move(job), label = state->label,
                                               outcome = state->outcome] {
       try {

@@ -82,15 +82,16 @@ class ForwardedCall {
   void run_on(Stream& stream) {
     if (capture_of(stream) != nullptr) [[unlikely]]
       return capture(stream);
-    HostStream* host = stream.as_host();
-    if (traits_.synchronizes) {
-      synchronize_visibly(stream);
-    } else if (host != nullptr && !host->ready_for_caller()) {
-      if (try_to_queue(*host)) return;
-      host->synchronize();
-    }
+    if (traits_.synchronizes) synchronize_visibly(stream);
+    Turn turn(stream);
+    if (!turn && !traits_.synchronizes && try_to_queue(*stream.as_host())) return;
+    turn.await();
     run_here(stream);
-    if (host == nullptr && settings().launch_blocking) stream.synchronize();
+    // With a mask or an index on the CPU, CUDA's kernel has waited for the stream by itself.
+    if (stream.as_host() == nullptr &&
+        (settings().launch_blocking || (must_wait_ && any_fault()))) {
+      stream.synchronize();
+    }
   }
 
   std::span<c10::IValue> last(size_t count) { return std::span(stack_).last(count); }

@@ -57,15 +57,13 @@ class Route {
   const c10::BoxedKernel& boxed() const { return boxed_; }
   c10::DispatchKeySet engine_keys() const { return engine_keys_; }
 
-  // The stream, if the call may run on it at once and unobserved.
-  Stream* free_stream(const Survey& survey) {
+  // The stream, if the call may run on it unobserved.
+  Stream* plain_stream(const Survey& survey) {
     if (survey.device < 0 || trace::observed() || any_stream_captures()) return nullptr;
     c10::call_once(once_, [&] { ruled_dtypes_ = ruled_dtypes_of(op_.schema().name()); });
     if ((survey.dtypes & ruled_dtypes_) != 0) return nullptr;
     Stream& stream = current_stream(survey.device);
-    HostStream* host = stream.as_host();
-    return (host != nullptr ? host->ready_for_caller() : !settings().launch_blocking) ? &stream
-                                                                                      : nullptr;
+    return settings().launch_blocking ? nullptr : &stream;
   }
 
  private:
@@ -86,10 +84,13 @@ torch::CppFunction unboxed(const c10::OperatorHandle& handle) {
     Survey survey;
     const bool ordinary =
         !(kInPlace && self.is_cpu()) && survey.admits(self) && (survey.admits(rest) && ...);
-    Stream* stream = ordinary ? route->free_stream(survey) : nullptr;
-    if (stream == nullptr) {
+    Stream* stream = ordinary ? route->plain_stream(survey) : nullptr;
+    const auto boxed = [&]() -> Result {
       return c10::impl::BoxedKernelWrapper<Signature>::call(route->boxed(), op, {}, self, rest...);
-    }
+    };
+    if (stream == nullptr) return boxed();
+    const Turn turn(*stream);
+    if (!turn) return boxed();
     const SpanScope span(*stream);
     const EngineScope scope(*stream);
     try {

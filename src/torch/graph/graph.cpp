@@ -30,13 +30,6 @@ Guarded<std::set<std::shared_ptr<Graph>>>& capturing_graphs() {
   return *graphs;
 }
 
-void order_after(Stream& later, Stream& earlier) {
-  if (&later == &earlier) return;
-  const std::unique_ptr<Event> event = engine().make_event(/*timing=*/false);
-  event->record(earlier);
-  event->block(later);
-}
-
 // A segment may be cut inside an operator that is about to launch a kernel on another stream.
 template <class Function>
 void with_cuda_stream(Stream& stream, const Function& function) {
@@ -154,14 +147,16 @@ void Graph::close_segment() {
     std::function<void()> launch;
     with_cuda_stream(origin_, [&] { launch = cuda_.end(!in_task_group_); });
     if (!launch) return;
-    step.launch = [launch, device = origin_.device()] {
+    step.launch = [launch, device = origin_.device(), work = replayed()] {
       make_current_on_cuda(current_stream(device));
       launch();
+      peek_current_stream(device).lineage().follow(work);
     };
   } else if (!host_segment_->empty()) {
     step = {.name = host_segment_->describe(),
-            .launch = [segment = host_segment_, device = origin_.device()] {
+            .launch = [segment = host_segment_, device = origin_.device(), work = replayed()] {
               segment->launch(current_stream(device));
+              peek_current_stream(device).lineage().follow(work);
             }};
   }
   if (step.launch && !in_task_group_) steps_.push_back(std::move(step));

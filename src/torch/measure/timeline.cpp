@@ -77,8 +77,8 @@ class EventTimer final : public torch::profiler::impl::ProfilerStubs {
   float elapsed(const Handle* from, const Handle* to) const override {
     auto* start = static_cast<Event*>(from->get());
     auto* end = static_cast<Event*>(to->get());
-    start->synchronize();
-    end->synchronize();
+    start->wait();
+    end->wait();
     return static_cast<float>(end->milliseconds_since(*start) * 1e3);
   }
 

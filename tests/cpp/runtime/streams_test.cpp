@@ -4,6 +4,7 @@
 #include <future>
 #include <mutex>
 #include <random>
+#include <set>
 #include <thread>
 #include <vector>
 
@@ -12,6 +13,7 @@
 #include "runtime/error.h"
 #include "runtime/host/host_stream.h"
 #include "runtime/host/parallel.h"
+#include "runtime/status.h"
 #include "runtime/stream_registry.h"
 
 namespace anynpu {
@@ -104,6 +106,90 @@ TEST(the_first_error_is_raised_once_and_not_by_an_earlier_event) {
                "first failed after it was queued on an npu stream: broken"));
   stream.synchronize();
   CHECK(ran);
+}
+
+void report(HostStream& stream, int64_t value) {
+  const Reporter reporter = make_reporter(stream, "pick", "needs less than {bound}, got {value}");
+  stream.launch("pick", [=] {
+    reporter(value, 3);
+    parallel_for(64, 1, [&](int64_t begin, int64_t /*end*/) { reporter(100 + begin, 3); });
+  });
+}
+
+TEST(a_report_on_the_caller_is_raised_at_once) {
+  Reporter()(1, 2);
+  HostStream& stream = *default_stream(0).as_host();
+  CHECK(throws([&] { report(stream, -7); }, "pick: needs less than 3, got -7"));
+  synchronize_device(0);
+}
+
+// Each wait must throw if and only if an unseen report lies behind it, and then name the first.
+TEST(faults_reach_exactly_the_waits_that_depend_on_them) {
+  Streams streams;
+  const std::array all{&streams.make(), &streams.make(), &streams.make()};
+  const std::array events{engine().make_event(false), engine().make_event(true)};
+  std::array<std::set<int>, 3> behind_stream;
+  std::array<std::set<int>, 2> behind_event;
+  std::set<int> seen;
+  const auto check_wait = [&](auto& awaited, const std::set<int>& behind) {
+    const auto first = std::ranges::find_if(behind, [&](int at) { return !seen.contains(at); });
+    if (first == behind.end()) return awaited.synchronize();
+    CHECK(throws([&] { awaited.synchronize(); }, concat("got ", *first)));
+    seen.insert(behind.begin(), behind.end());
+  };
+  std::mt19937 random(0);
+  for (int step = 0; step < 3000; ++step) {
+    const size_t s = random() % all.size();
+    const size_t e = random() % events.size();
+    switch (random() % 5) {
+      case 0:
+        report(*all[s], step);
+        behind_stream[s].insert(step);
+        break;
+      case 1:
+        events[e]->record(*all[s]);
+        behind_event[e] = behind_stream[s];
+        break;
+      case 2:
+        events[e]->block(*all[s]);
+        behind_stream[s].insert(behind_event[e].begin(), behind_event[e].end());
+        break;
+      case 3: check_wait(*all[s], behind_stream[s]); break;
+      default: check_wait(*events[e], behind_event[e]);
+    }
+  }
+  for (size_t s = 0; s < all.size(); ++s) check_wait(*all[s], behind_stream[s]);
+  CHECK(!any_fault());
+}
+
+// A plain counter that only the stream protects, with every way of getting work done on it.
+TEST(work_that_threads_launch_on_one_stream_never_overlaps) {
+  Streams streams;
+  constexpr int kThreads = 4;
+  constexpr int kSteps = 3000;
+  for (HostStream* stream : {default_stream(0).as_host(), &streams.make()}) {
+    int counter = 0;
+    const auto work = [&](int seed) {
+      std::mt19937 random(seed);
+      for (int step = 0; step < kSteps; ++step) {
+        const auto way = random() % 8;
+        if (way > 3) {
+          stream->launch("increment", [&] { ++counter; });
+          continue;
+        }
+        Turn turn(*stream);
+        turn.await();
+        if (way == 0) drain_device(0);
+        if (way == 1) stream->sleep(1us);
+        way == 2 ? stream->launch("nested", [&] { ++counter; }) : void(++counter);
+      }
+    };
+    std::vector<std::jthread> threads(kThreads);
+    for (int seed = 0; seed < kThreads; ++seed) threads[seed] = std::jthread(work, seed);
+    threads.clear();
+    stream->synchronize();
+    CHECK(counter == kThreads * kSteps);
+  }
 }
 
 TEST(retained_owners_last_until_the_work_is_done) {
