@@ -11,7 +11,7 @@ import torch
 import torch.utils.checkpoint
 
 from anynpu import _cann
-from torch_npu import _C, _compile, _cores, _exit, _hidden_cuda, _printing, _warnings, npu
+from torch_npu import _C, _compiler_hooks, _cores, _exit, _hidden_cuda, _printing, _warnings, npu
 from torch_npu._patches import Patch
 from torch_npu.distributed import _registration, distributed_c10d
 from torch_npu.multiprocessing import reductions
@@ -50,7 +50,7 @@ def activate() -> None:
     _error_code._report_uncoded_exceptions()
     importlib.import_module("torch_npu._fake")
     importlib.import_module("torch_npu._silent_check.operator")
-    _compile.install()
+    _compiler_hooks.install()
     _start_checking_if_asked()
 
 
@@ -59,7 +59,7 @@ def _add_names() -> None:
     activity = torch.profiler.ProfilerActivity
     patch.set(activity, NPU=activity.PrivateUse1)
     patch.set(torch.version, cann=_cann.version())
-    patch.set(torch.compiler, npugraph_mark_step_begin=_compile.npugraph_mark_step_begin)
+    patch.set(torch.compiler, npugraph_mark_step_begin=_compiler_hooks.npugraph_mark_step_begin)
     patch.set(torch.nn.Module, cast_weight=_module.cast_weight)
     patch.set(
         torch.distributed,

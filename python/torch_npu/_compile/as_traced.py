@@ -11,7 +11,7 @@ from torch._inductor.fx_passes.reinplace import reinplace_inplaceable_ops_core
 from torch._inductor.virtualized import V
 from torch.fx import GraphModule, Interpreter, Node
 
-from torch_npu import npu
+from torch_npu.npu import streams
 from torch_npu._compile.graphs import (
     Boxed,
     all_nodes,
@@ -52,7 +52,7 @@ class _OnStreams(Interpreter):
 
     def __init__(self, gm: GraphModule) -> None:
         super().__init__(gm)
-        self._outer = self._last = npu.current_stream()
+        self._outer = self._last = streams.current_stream()
 
     def run_node(self, n: Node) -> Any:
         index = stream_index(n)
@@ -60,7 +60,7 @@ class _OnStreams(Interpreter):
         if stream != self._last:
             stream.wait_stream(self._last)
             self._last = stream
-        with npu.stream(stream):
+        with streams.stream(stream):
             return super().run_node(n)
 
 

@@ -34,7 +34,7 @@ from torch_npu.utils import _dynamo
 _Compiler = Callable[..., Any]
 
 
-def install() -> None:
+def _install() -> None:
     compile_fx: _Compiler = stock.compile_fx
 
     @functools.wraps(compile_fx)
@@ -149,3 +149,6 @@ def _count_buffers(code: object, engine: torch.device) -> None:
     for module in PyCodeCache.modules:
         if module.key == getattr(code, "cache_key", None) and hasattr(module, name):
             setattr(module, name, _C._counted_empty(getattr(torch._C._dynamo.guards, f"_{name}")))
+
+
+_install()

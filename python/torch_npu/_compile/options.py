@@ -1,25 +1,15 @@
 """torch_npu's options for Inductor."""
 
 import functools
-import sys
 from typing import Any
 
 import torch
 
-from torch_npu._compile import option_values
 from torch_npu._compile.shape_handling import with_gears
 from torch_npu._patches import Patch
 
 # Ascend's code generators. Each means the engine's own here.
 _GENERATORS = ("default", "mlir", "dvm", "ascendc", "triton_experimental")
-
-
-def install() -> None:
-    config: Any = sys.modules["torch._inductor.config"]
-    Patch("torch.compile refuses an option that the config lacks, and has no way to add one.").add(
-        config._config,
-        option_values._config,  # type: ignore[attr-defined]
-    )
 
 
 def handle_shapes() -> None:

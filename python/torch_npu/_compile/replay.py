@@ -20,7 +20,8 @@ from torch._guards import TracingContext
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
-from torch_npu import _C, npu
+from torch_npu import _C
+from torch_npu.npu import _devices, graphs
 from torch_npu._compile.graphs import (
     Boxed,
     all_nodes,
@@ -104,7 +105,7 @@ class _Replayer:
         self._recordings: dict[tuple[Any, ...], list[_Recording]] = {}
 
     def __call__(self, arguments: list[Any]) -> Any:
-        if npu.is_current_stream_capturing():
+        if graphs.is_current_stream_capturing():
             return self.run(arguments)
         stream = _C._npu_getCurrentRawStream(self.device)
         key = (
@@ -167,10 +168,10 @@ class _Recording:
         sharers = _sharing.setdefault(stream, weakref.WeakSet())
         sharer = next(iter(sharers), None) if owner.first_saved is None else None
         pool = sharer._graph.pool() if sharer else None
-        self._graph: npu.NPUGraph = npu.NPUGraph()
+        self._graph: graphs.NPUGraph = graphs.NPUGraph()
         with (
-            npu.device(owner.device),
-            npu.graph(self._graph, pool, capture_error_mode="thread_local"),
+            _devices.device(owner.device),
+            graphs.graph(self._graph, pool, capture_error_mode="thread_local"),
         ):
             results = list(owner.run(list(inputs)))
         self._plan_results(results, inputs, owner)

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch._dynamo import trace_rules
-from torch._dynamo.device_interface import register_interface_for_device
 from torch._dynamo.utils import common_constant_types
 from torch._dynamo.variables import TorchInGraphFunctionVariable, UserDefinedClassVariable
 from torch._dynamo.variables import torch as torch_variables
@@ -15,7 +14,7 @@ from torch_npu import npu
 from torch_npu._compile import chip_rules, formats, options, quantiles, random_state, traced_forms
 from torch_npu._patches import Patch
 from torch_npu.npu._devices import _NPUDeviceProperties
-from torch_npu.utils._dynamo_device import NpuInterface
+from torch_npu.utils import _dynamo_device  # noqa: F401  (registers the device)
 
 _CONSTANT = (
     "current_device",
@@ -34,8 +33,6 @@ _PATCH = Patch("Dynamo knows a device's functions and classes by fixed tables.")
 
 
 def install() -> None:
-    for name in ("npu", *(f"npu:{index}" for index in range(npu.device_count()))):
-        register_interface_for_device(name, NpuInterface)
     for module in _OPAQUE:
         trace_rules.add(f"torch_npu.npu.{module}")
     _fold_queries()

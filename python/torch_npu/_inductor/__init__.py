@@ -3,9 +3,7 @@
 import torch._inductor.compile_fx  # noqa: F401
 
 from torch_npu._inductor._npu_meta_registration import npu_patch_meta
-from torch_npu.utils import _dynamo
 from torch_npu.utils._inductor import _inductor_register_device_op_overrides
 
 npu_patch_meta()
 _inductor_register_device_op_overrides()
-_dynamo._state["initialized"] = True

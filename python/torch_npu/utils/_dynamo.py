@@ -1,14 +1,13 @@
 """Whether Inductor is set up for npu. Importing this imports neither Dynamo nor Inductor."""
 
 import importlib
-import threading
+import sys
 
-_lock = threading.RLock()
-_state = {"enabled": True, "initialized": False}
+_state = {"enabled": True}
 
 
 def is_inductor_npu_initialized() -> bool:
-    return _state["initialized"]
+    return "torch_npu._inductor" in sys.modules
 
 
 def disable_register_inductor_npu() -> None:
@@ -22,7 +21,5 @@ def enable_register_inductor_npu() -> None:
 
 def register_inductor_npu() -> None:
     """Sets Inductor up, once. Its first use does that too."""
-    with _lock:
-        if _state["enabled"] and not _state["initialized"]:
-            importlib.import_module("torch_npu._inductor")
-            _state["initialized"] = True
+    if _state["enabled"]:
+        importlib.import_module("torch_npu._inductor")

@@ -1,4 +1,4 @@
-"""The npu device as Dynamo and Inductor see it."""
+"""The npu device as Dynamo and Inductor see it. Importing this registers it."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from torch._dynamo.device_interface import (
     DeviceInterface,
     caching_worker_current_devices,
     caching_worker_device_properties,
+    register_interface_for_device,
 )
 
 from torch_npu import _C, npu
@@ -66,3 +67,7 @@ class NpuInterface(DeviceInterface):
     @staticmethod
     def is_bf16_supported(including_emulation: bool = False) -> bool:
         return including_emulation or npu.is_bf16_supported()
+
+
+for _name in ("npu", *(f"npu:{index}" for index in range(npu.device_count()))):
+    register_interface_for_device(_name, NpuInterface)

@@ -3,17 +3,19 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
-from torch_npu._compile import npugraph_mark_step_begin
 from torch_npu._compile.as_traced import as_traced
 from torch_npu._compile.graphs import Boxed
 from torch_npu._compile.replay import CAPTURE_LIMIT, Role, replayed
 
 __all__ = ["NpugraphsBackend", "npugraph_mark_step_begin", "npugraphs"]
+
+npugraph_mark_step_begin = torch.compiler.npugraph_mark_step_begin  # type: ignore[attr-defined]
 
 
 def _role(gm: GraphModule, *, backward: bool = False, saves: bool = False) -> Role:
