@@ -1,7 +1,10 @@
 import copy
+import warnings
 
 import pytest
 import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
 
 from torch_npu import optim
 
@@ -91,7 +94,7 @@ def test_the_default_eps_vanishes_in_float16():
 def test_replaced_gradients_and_parameters_are_followed_with_a_warning():
     pair = Pair(*CASES[4])
     pair.train(1)
-    for param in pair.ours:
+    for param in pair.ours + pair.theirs:
         param.grad = None
     with pytest.warns(UserWarning, match="was replaced"):
         pair.train(1, used=[0, 1])
@@ -124,6 +127,119 @@ def test_a_closure_and_parameters_that_share_a_storage():
     assert [param.tolist() for param in params] == [[-2, -2], [2, 2]]
 
 
+def offload(optimizer, _params):
+    for state in optimizer.state.values():
+        for name in [name for name in state if name != "step"]:
+            state[name] = state[name].cpu().to(state[name].device, copy=True)
+
+
+def lay_state_out_anew(optimizer, _params):
+    for state in optimizer.state.values():
+        for name in [name for name in state if name != "step"]:
+            state[name] = state[name].t().contiguous().t() * 0.5
+
+
+def restart_count(optimizer, _params):
+    for state in optimizer.state.values():
+        if "step" in state:
+            state["step"] = torch.tensor(0.0)
+
+
+def freeze(_optimizer, params):
+    params[1].requires_grad_(False).grad = None
+
+
+def replace_group(optimizer, _params):
+    optimizer.param_groups[0] = optimizer.param_groups[0] | {"lr": 0.03}
+
+
+def drop_a_parameter(optimizer, params):
+    optimizer.param_groups[0]["params"] = params[1:]
+    optimizer.state.pop(params[0], None)
+
+
+def load_maximize(optimizer, _params):
+    state = copy.deepcopy(optimizer.state_dict())
+    state["param_groups"][0]["maximize"] = True
+    optimizer.load_state_dict(state)
+
+
+def combine(optimizer, _params):
+    if hasattr(optimizer, "get_combined_params"):
+        optimizer.get_combined_params(), optimizer.get_combined_grads()
+
+
+CHANGES = [
+    offload,
+    lay_state_out_anew,
+    restart_count,
+    freeze,
+    replace_group,
+    load_maximize,
+    combine,
+    lambda optimizer, _: optimizer.state.clear(),
+    lambda optimizer, params: optimizer.state.pop(params[0], None),
+    lambda _, params: params[1].requires_grad_(),
+    lambda optimizer, _: optimizer.param_groups[0]["params"].reverse(),
+    drop_a_parameter,
+    lambda optimizer, _: optimizer.param_groups[0].update(decoupled_weight_decay=True),
+    lambda _, params: setattr(params[0], "grad", None),
+]
+
+
+@given(
+    st.sampled_from(CASES),
+    st.sampled_from(["apart", "tied", "twice", "slices", "outsider"]),
+    st.lists(st.sampled_from(CHANGES), min_size=1, max_size=5),
+)
+def test_steps_follow_pytorchs_through_any_change(case, sharing, changes):
+    def run(kind, device):
+        warnings.simplefilter("ignore")
+        weight = torch.linspace(-1, 1, 6).view(2, 3).to(device)
+        first, second = {
+            "tied": (weight, weight.t()),
+            "slices": (weight[:, :1], weight[:, 1:]),
+            "outsider": (weight.t(), weight + 1),
+        }.get(sharing, (weight, weight + 1))
+        params = [torch.nn.Parameter(value) for value in (first, second, weight * 2)]
+        optimizer = kind(params + params[:1] * (sharing == "twice"), **case[1])
+        for change in [*changes, lambda *_: None]:
+            for _ in range(2):
+                optimizer.zero_grad(False)
+                sum((param * 3).sin().sum() for param in params).backward()
+                optimizer.step()
+            change(optimizer, params)
+        moments = [{k: v for k, v in optimizer.state[p].items() if k != "step"} for p in params]
+        return weight, params, [param.grad for param in params], moments
+
+    # PyTorch itself loses track of the state of such parameters.
+    assume(sharing != "twice" or (case[0] != "SGD" and load_maximize not in changes))
+    ours = run(getattr(optim, f"NpuFused{case[0]}"), "npu")
+    theirs = run(getattr(torch.optim, case[0]), "cpu")
+    torch.testing.assert_close(ours, theirs, check_device=False, atol=1e-3, rtol=1e-3)
+
+
+def test_the_buffers_stay_the_parameters_and_gradients():
+    pair = Pair(*CASES[5])
+    pair.train(1)
+    params, grads = pair.fused.get_combined_params()[0], pair.fused.get_combined_grads()[0]
+    pair.fused.load_state_dict(pair.fused.state_dict())
+    pair.train(1)
+    assert pair.fused.get_combined_params()[0] is params
+    params.detach().fill_(2), grads.fill_(3)
+    assert all((param == 2).all() and (param.grad == 3).all() for param in pair.ours)
+
+
+def test_clearing_and_clipping_leave_a_gradients_neighbours_alone():
+    bucket, param = torch.ones(4, device="npu"), torch.ones(2, device="npu", requires_grad=True)
+    param.grad = bucket[1:3]
+    optimizer = optim.NpuFusedSGD([param], lr=1)
+    assert optimizer.clip_grad_norm_fused_(1, 1).item() == 2
+    assert bucket.tolist() == pytest.approx([1, 0.5, 0.5, 1])
+    optimizer.zero_grad()
+    assert bucket.tolist() == [1, 0, 0, 1]
+
+
 def test_refusals():
     def with_grad(**options):
         param = torch.ones(2, requires_grad=True, **options)
@@ -144,3 +260,12 @@ def test_refusals():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_the_base_class_needs_an_update():
+    param = torch.ones(2, device="npu", requires_grad=True)
+    param.grad = torch.full_like(param, 3)
+    optimizer = optim.NpuFusedOptimizerBase([param], {})
+    assert optimizer.get_combined_grads()[0].tolist() == [3, 3]
+    with pytest.raises(NotImplementedError):
+        optimizer.step()

@@ -1,4 +1,4 @@
-"""Optimizers that update all their parameters at once, in flat buffers."""
+"""Optimizers that update many parameters with each kernel."""
 
 from torch_npu.optim.npu_fused_adam import NpuFusedAdam
 from torch_npu.optim.npu_fused_adamw import NpuFusedAdamW

@@ -3,7 +3,6 @@ from typing import Any
 import torch
 from torch.optim.adam import adam
 
-from torch_npu.optim._flat import Run
 from torch_npu.optim.npu_fused_optim_base import NpuFusedOptimizerBase, _check, _check_not_negative
 
 __all__ = ["NpuFusedAdam"]
@@ -17,34 +16,46 @@ def _defaults(
     return {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, **others}
 
 
-def _adam(run: Run, decoupled_weight_decay: bool) -> None:
-    # The fused kernel works in float32, and would hide that a small eps vanishes in float16.
-    group, fused = run.group, run.param.dtype == torch.float32
-    steps_done = torch.full(
-        (), run.step - 1.0, dtype=torch.float32, device=run.param.device if fused else "cpu"
-    )
-    adam(
-        [run.param],
-        [run.grad],
-        [run.state("exp_avg")],
-        [run.state("exp_avg_sq")],
-        [run.state("max_exp_avg_sq")] if group["amsgrad"] else [],
-        [steps_done],
-        foreach=False,
-        fused=fused,
-        decoupled_weight_decay=decoupled_weight_decay,
-        lr=float(group["lr"]),
-        beta1=group["betas"][0],
-        beta2=group["betas"][1],
-        weight_decay=group["weight_decay"],
-        eps=group["eps"],
-        amsgrad=group["amsgrad"],
-        maximize=False,
-    )
+def _adam(group: dict[str, Any], params: list[Any], states: Any, decoupled: bool) -> None:
+    names = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group["amsgrad"])]
+    batches: dict[tuple[int, bool], list[Any]] = {}
+    for param in params:
+        state = states[param]
+        if not state:
+            state.update({name: torch.zeros_like(param) for name in names}, step=0)
+        # The fused kernel works in float32, and would hide that a small eps vanishes in float16.
+        fused = all(
+            one.dtype == torch.float32 and one.shape == param.shape and one.is_contiguous()
+            for one in (param, param.grad, *(state[name] for name in names))
+        )
+        batches.setdefault((int(state["step"]), fused), []).append(param)
+    for (done, fused), batch in batches.items():
+        moments = [[states[param][name] for param in batch] for name in names]
+        on = batch[0].device if fused else "cpu"
+        adam(
+            batch,
+            [param.grad for param in batch],
+            moments[0],
+            moments[1],
+            moments[2] if group["amsgrad"] else [],
+            list(torch.full((len(batch),), done, dtype=torch.float32, device=on).unbind()),
+            foreach=not fused,
+            fused=fused,
+            decoupled_weight_decay=decoupled,
+            lr=float(group["lr"]),
+            beta1=float(group["betas"][0]),
+            beta2=float(group["betas"][1]),
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=group["amsgrad"],
+            maximize=group.get("maximize", False),
+        )
+        for param in batch:
+            states[param]["step"] = done + 1
 
 
 class NpuFusedAdam(NpuFusedOptimizerBase):
-    """`torch.optim.Adam` over flat buffers."""
+    """`torch.optim.Adam` with Ascend's interface."""
 
     def __init__(
         self,
@@ -57,5 +68,5 @@ class NpuFusedAdam(NpuFusedOptimizerBase):
     ) -> None:
         super().__init__(params, _defaults(lr, betas, eps, weight_decay, amsgrad=amsgrad))
 
-    def _update(self, run: Run) -> None:
-        _adam(run, decoupled_weight_decay=False)
+    def _update(self, group: dict[str, Any], params: list[Any]) -> None:
+        _adam(group, params, self.state, group.get("decoupled_weight_decay", False))

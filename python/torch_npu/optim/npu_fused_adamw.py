@@ -1,6 +1,5 @@
 from typing import Any
 
-from torch_npu.optim._flat import Run
 from torch_npu.optim.npu_fused_adam import _adam, _defaults
 from torch_npu.optim.npu_fused_optim_base import NpuFusedOptimizerBase
 
@@ -8,7 +7,7 @@ __all__ = ["NpuFusedAdamW"]
 
 
 class NpuFusedAdamW(NpuFusedOptimizerBase):
-    """`torch.optim.AdamW` over flat buffers."""
+    """`torch.optim.AdamW` with Ascend's interface."""
 
     def __init__(
         self,
@@ -21,5 +20,5 @@ class NpuFusedAdamW(NpuFusedOptimizerBase):
     ) -> None:
         super().__init__(params, _defaults(lr, betas, eps, weight_decay, amsgrad=amsgrad))
 
-    def _update(self, run: Run) -> None:
-        _adam(run, decoupled_weight_decay=True)
+    def _update(self, group: dict[str, Any], params: list[Any]) -> None:
+        _adam(group, params, self.state, decoupled=True)

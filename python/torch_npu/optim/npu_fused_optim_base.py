@@ -1,30 +1,23 @@
-"""What the fused optimizers share: one flat buffer of parameters, and one of gradients, a dtype."""
+"""What the fused optimizers share. A step reads all that it needs from the groups and the state."""
 
-import dataclasses
-import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from torch_npu import _warnings
-from torch_npu.optim._flat import Run, combine
 from torch_npu.utils._error_code import ErrCode, pta_error
+from torch_npu.utils.combine_tensors import (
+    _whole_storage,
+    is_combined_tensor_valid,
+    npu_combine_tensors,
+)
 
 __all__ = ["NpuFusedOptimizerBase"]
 
 _DTYPES = (torch.float32, torch.float16)
-
-
-@dataclasses.dataclass
-class _Packing:
-    params: list[Tensor | None]  # By dtype.
-    grads: list[Tensor | None]
-    runs: list[Run]
-    places: dict[
-        Tensor, tuple[int, Tensor, int]
-    ]  # A parameter's address, gradient and its address.
 
 
 def _check(name: str, value: Any, valid: bool) -> None:
@@ -37,130 +30,116 @@ def _check_not_negative(**values: float) -> None:
         _check(name, value, value >= 0)
 
 
+def _by_storage(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """One of the tensors for each storage."""
+    return list({tensor.untyped_storage()._cdata: tensor for tensor in tensors}.values())
+
+
+def _combined(tensors: list[Tensor], last: Tensor | None) -> Tensor | None:
+    """The buffer that holds just these tensors' storages, which move to a new one if need be."""
+    parts = [_whole_storage(tensor) for tensor in _by_storage(tensors) if tensor.numel() > 0]
+    if not parts:
+        return None
+    fills_last = last is not None and sum(map(len, parts)) == len(last)
+    if fills_last and is_combined_tensor_valid(last, parts):
+        return last
+    with torch.get_device_module("npu").device(parts[0].device):
+        return npu_combine_tensors(parts)
+
+
 class NpuFusedOptimizerBase(torch.optim.Optimizer):
-    """At first use, moves the parameters that have gradients, and those, into flat buffers.
-
-    Neither should be replaced afterwards, so clear gradients with this class's `zero_grad`.
-    """
-
-    _packing: _Packing | None = None
+    """Updates many parameters with each kernel. Clear gradients with this class's `zero_grad`."""
 
     def __init__(self, params: Any, default: dict[str, Any]) -> None:
         super().__init__(params, default)
+        self._forget()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # load_state_dict() ends here too.
-        self._packing = None
+        super().__setstate__(state)
+        if not hasattr(self, "_places"):  # A copy. load_state_dict() ends here too.
+            self._forget()
 
-    def _update(self, run: Run) -> None:
+    def _forget(self) -> None:
+        self._buffers: dict[tuple[str, torch.dtype], Tensor | None] = {}
+        # The storages of each parameter and its gradient, which outlast a move to a buffer.
+        self._places: dict[Tensor, tuple[StorageWeakRef, StorageWeakRef]] = {}
+
+    def _update(self, group: dict[str, Any], params: list[Tensor]) -> None:
+        """The parameters have gradients, and no two of them overlap."""
         raise NotImplementedError
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure is not None else None
-        packing = self._packed()
-        for run in packing.runs:
-            run.step += 1
-            self._update(run)
-            for state in run.states:
-                state["step"] = run.step
-        torch.autograd.graph.increment_version(list(packing.places))
+        self._note_places(self._members())
+        for group in self.param_groups:
+            _check("differentiable", True, not group.get("differentiable"))
+        for group in self.param_groups:
+            params = [param for param in group["params"] if param.grad is not None]
+            tied = len(_by_storage(params)) < len(params)
+            for batch in [[param] for param in params] if tied or not params else [params]:
+                self._update(group, batch)
+                torch.autograd.graph.increment_version(batch)
         return loss
 
-    @torch.no_grad()
     def zero_grad(self, set_to_none: bool = False) -> None:
         _check("set_to_none (a fused optimizer keeps its gradients)", set_to_none, not set_to_none)
-        for grad in self._packed().grads:
-            if grad is not None:
-                grad.zero_()
+        grads: list[Any] = [param.grad for param in self._members()]
+        for grad in grads:
+            grad.detach_() if grad.grad_fn is not None else grad.requires_grad_(False)
+        if grads:
+            torch._foreach_zero_(grads)
 
     def get_combined_params(self) -> list[Tensor | None]:
-        """The float32 buffer and the float16 one. None stands for a dtype that no parameter has."""
-        return list(self._packed().params)
+        """Moves the parameters that have gradients into a float32 buffer and a float16 one.
+
+        None stands for a dtype that no parameter has.
+        """
+        return self._combine("params", self._members())
 
     def get_combined_grads(self) -> list[Tensor | None]:
-        return list(self._packed().grads)
+        return self._combine("grads", [param.grad for param in self._members()])
 
     @torch.no_grad()
     def clip_grad_norm_fused_(self, max_norm: float, norm_type: float = 2) -> Tensor:
         """Like `torch.nn.utils.clip_grad_norm_`, in float32. Returns the norm before clipping."""
-        grads = [grad for grad in self._packed().grads if grad is not None]
+        grads = [param.grad for param in self._members() if param.numel() > 0]
         if not grads:
             return torch.zeros((), device="npu")
-        norms = [torch.linalg.vector_norm(g, float(norm_type), dtype=torch.float32) for g in grads]
+        norms = torch._foreach_norm(grads, float(norm_type), dtype=torch.float32)
         total: Tensor = torch.linalg.vector_norm(torch.stack(norms), float(norm_type))
         factor = (max_norm / (total + 1e-6)).clamp_(max=1)
-        for grad in grads:
-            grad.mul_(factor)
+        tied = len(_by_storage(grads)) < len(grads)
+        for batch in [[grad] for grad in grads] if tied else [grads]:
+            torch._foreach_mul_(batch, factor)
         return total
 
+    def _members(self) -> list[Any]:
+        members = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
+        for param in members:
+            self._check_parameter(param, members[0].device)
+        return members
+
     @torch.no_grad()
-    def _packed(self) -> _Packing:
-        if self._packing is None or not self._mend(self._packing):
-            self._packing = self._pack()
-        return self._packing
+    def _combine(self, kind: str, tensors: list[Tensor]) -> list[Tensor | None]:
+        for dtype in _DTYPES:
+            chosen = [tensor for tensor in tensors if tensor.dtype == dtype]
+            self._buffers[kind, dtype] = _combined(chosen, self._buffers.get((kind, dtype)))
+        return [self._buffers[kind, dtype] for dtype in _DTYPES]
 
-    def _mend(self, packing: _Packing) -> bool:
-        """Brings replaced gradients back into the buffer. False if that is not enough."""
-        for group in self.param_groups:
-            for param in group["params"]:
-                place, grad = packing.places.get(param), param.grad
-                if place is None:
-                    if grad is not None and param.numel() > 0:
-                        return False
-                    continue
-                address, packed, packed_address = place
-                if param.data_ptr() != address or packed.data_ptr() != packed_address:
-                    self._warn_replaced()
-                    return False
-                if grad is None or grad.data_ptr() != packed_address:
-                    self._warn_replaced()
-                    param.grad = packed.zero_() if grad is None else packed.copy_(grad)
-        return True
-
-    def _warn_replaced(self) -> None:
-        _warnings.warn(
-            f"{type(self).__name__}: a parameter or a gradient was replaced, as by "
-            "model.zero_grad(). anynpu follows that, but on Ascend they must stay in the "
-            "optimizer's buffers. Use the optimizer's zero_grad()."
-        )
-
-    def _pack(self) -> _Packing:
-        members = [
-            (param, number)
-            for number, group in enumerate(self.param_groups)
-            for param in dict.fromkeys(group["params"])
-            if param.grad is not None and param.numel() > 0
-        ]
-        for param, _ in members:
-            self._check_parameter(param, members[0][0].device)
-
-        def kind(member: tuple[Tensor, int]) -> tuple[int, int, list[str]]:
-            state = self.state.get(member[0], {})
-            return member[1], int(state.get("step", 0)), sorted(state)
-
-        packing = _Packing([None, None], [None, None], [], {})
-        for slot, dtype in enumerate(_DTYPES):
-            chosen = sorted((member for member in members if member[0].dtype == dtype), key=kind)
-            if not chosen:
-                continue
-            params: list[Any] = [param for param, _ in chosen]
-            flat = packing.params[slot] = combine(params)
-            flat_grad = packing.grads[slot] = combine([param.grad for param in params])
-            for param in params:
-                packing.places[param] = param.data_ptr(), param.grad.detach(), param.grad.data_ptr()
-            start = 0
-            for (number, step, _), neighbours in itertools.groupby(chosen, kind):
-                run = [param for param, _ in neighbours]
-                part = slice(start, start := start + sum(param.numel() for param in run))
-                states, shapes = [self.state[p] for p in run], [p.shape for p in run]
-                packing.runs.append(
-                    Run(
-                        self.param_groups[number], states, shapes, flat[part], flat_grad[part], step
-                    )
-                )
-        return packing
+    def _note_places(self, members: list[Any]) -> None:
+        before = self._places
+        self._places = {
+            p: (StorageWeakRef(p.untyped_storage()), StorageWeakRef(p.grad.untyped_storage()))
+            for p in members
+        }
+        if not before.items() <= self._places.items():
+            _warnings.warn(
+                f"{type(self).__name__}: a parameter or a gradient was replaced, as by "
+                "model.zero_grad(). anynpu follows that, but on Ascend they must stay in the "
+                "optimizer's buffers. Use the optimizer's zero_grad()."
+            )
 
     def _check_parameter(self, param: Any, device: torch.device) -> None:
         name = type(self).__name__

@@ -1,15 +1,15 @@
 from typing import Any
 
+import torch
 from torch.optim.optimizer import required
 
-from torch_npu.optim._flat import Run
 from torch_npu.optim.npu_fused_optim_base import NpuFusedOptimizerBase, _check, _check_not_negative
 
 __all__ = ["NpuFusedSGD"]
 
 
 class NpuFusedSGD(NpuFusedOptimizerBase):
-    """`torch.optim.SGD` over flat buffers."""
+    """`torch.optim.SGD` with Ascend's interface."""
 
     def __init__(
         self,
@@ -30,10 +30,24 @@ class NpuFusedSGD(NpuFusedOptimizerBase):
         defaults = {"lr": lr, "momentum": momentum, "dampening": dampening}
         super().__init__(params, defaults | {"weight_decay": weight_decay, "nesterov": nesterov})
 
-    def _update(self, run: Run) -> None:
-        group, direction = run.group, run.decayed_grad()
+    def _update(self, group: dict[str, Any], params: list[Any]) -> None:
+        # Not PyTorch's foreach form, which writes to the gradients under Nesterov.
+        steps: Any = [param.grad for param in params]
+        if group.get("maximize"):
+            steps = torch._foreach_neg(steps)
+        if group["weight_decay"] != 0:
+            steps = torch._foreach_add(steps, params, alpha=float(group["weight_decay"]))
         if (momentum := group["momentum"]) != 0:
-            weight = 1 - group["dampening"] if run.has_state("momentum_buffer") else 1
-            buffer = run.state("momentum_buffer").mul_(momentum).add_(direction, alpha=weight)
-            direction = direction.add(buffer, alpha=momentum) if group["nesterov"] else buffer
-        run.param.add_(direction, alpha=-float(group["lr"]))
+            buffers, going = [self.state[param].get("momentum_buffer") for param in params], []
+            for index, param in enumerate(params):
+                if buffers[index] is None:
+                    buffers[index] = self.state[param]["momentum_buffer"] = steps[index].clone()
+                else:
+                    going.append(index)
+            if going:
+                old, new = ([tensors[index] for index in going] for tensors in (buffers, steps))
+                torch._foreach_mul_(old, momentum)
+                torch._foreach_add_(old, new, alpha=1 - group["dampening"])
+            nesterov = group["nesterov"]
+            steps = torch._foreach_add(steps, buffers, alpha=momentum) if nesterov else buffers
+        torch._foreach_add_(params, steps, alpha=-float(group["lr"]))
