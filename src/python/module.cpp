@@ -9,6 +9,7 @@
 #include "runtime/engine_choice.h"
 #include "runtime/error.h"
 #include "runtime/exit.h"
+#include "runtime/faults.h"
 #include "runtime/rule_table.h"
 #include "torch/backend.h"
 #include "torch/device/generator.h"
@@ -53,6 +54,9 @@ void bind_setup(py::module_& m) {
       },
       WithoutGil());
   m.def("_finish_work_at_exit", &finish_work_at_exit);
+  m.def("_fail_at_exit", [](const std::string& message) {
+    post_fault(new_launch(new_source()), Error(ErrorDomain::kPta, ErrorCode::kInternal, message));
+  });
   m.def("_finish_work", &finish_work, WithoutGil());
   m.def("_npu_isInBadFork", &is_forked_child);
   m.def("_engine_name", [] { return engine_kind() == EngineKind::kHost ? "host" : "cuda"; });

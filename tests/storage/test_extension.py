@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -59,3 +60,16 @@ def test_an_extension_built_elsewhere_calls_aclnn(example):
     torch.testing.assert_close(results[0].cpu(), swiglu(x.t()))
     torch.testing.assert_close(results[1].cpu(), swiglu(x * 2))
     assert all((other == 7).all() for other in others)
+
+
+def test_an_extension_keeps_its_own_settings_and_finds_ours():
+    from torch_npu.utils.cpp_extension import NpuExtension
+
+    extension = NpuExtension("name", ["a.cpp"], libraries=["opapi"], include_dirs=["mine"])
+    assert {"opapi", "torch_npu", "torch"} <= set(extension.libraries)
+    assert extension.include_dirs[0] == "mine"
+    for folders, file in [
+        (extension.include_dirs, "acl/acl.h"),
+        (extension.library_dirs, "libtorch_npu.so"),
+    ]:
+        assert any(Path(folder, file).exists() for folder in folders)

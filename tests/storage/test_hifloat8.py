@@ -185,6 +185,47 @@ def test_writes_encode():
     assert_same(ours.cpu(), rounded(y[:2]))
 
 
+def test_writes_that_resize_or_that_schemas_hide_arrive():
+    x, ours = torch.randn(8, 3), HiFloat8Tensor.to_hifloat8(torch.empty(0))
+    assert torch.add(x.npu(), 1, out=ours) is ours
+    assert_same(ours.cpu(), rounded(x + 1))
+
+    mean, variance = (HiFloat8Tensor.to_hifloat8(torch.ones(3)) for _ in range(2))
+    torch.nn.functional.batch_norm((x * 0 + 4).npu(), mean, variance, training=True, momentum=0.5)
+    assert (mean.tolist(), variance.tolist()) == ([2.5] * 3, [0.5] * 3)
+
+    table, rows = HiFloat8Tensor.to_hifloat8(x), torch.tensor([[2]], device="npu")
+    torch_npu.npu_scatter_nd_update_(table, rows, torch.full((1, 3), 17.0, device="npu"))
+    assert table[2].tolist() == [16] * 3
+
+
+def test_codes_are_shared_only_as_codes():
+    x = torch.randn(4, 2)
+    ours, other = HiFloat8Tensor.to_hifloat8(x), HiFloat8Tensor.to_hifloat8(torch.empty(0))
+    other.set_(ours[1:]).mul_(2)
+    assert_same(ours[1:].cpu(), rounded(rounded(x[1:]) * 2))
+    assert_same(torch.as_strided_copy(ours[2:], (2,), (2,), 0), ours.cpu()[:2, 0])
+    with torch.inference_mode():
+        assert_same(ours.t().to(torch.half), ours.cpu().t().half())
+    for alias in (
+        lambda: ours.view(torch.int32),
+        lambda: torch.view_as_complex(ours),
+        lambda: torch._neg_view(ours),
+        lambda: ours.set_(x.npu()),
+        lambda: x.npu().set_(ours),
+    ):
+        with pytest.raises(RuntimeError, match="only with its own kind"):
+            alias()
+
+
+def test_a_saved_parameter_stays_one():
+    weight = torch.nn.Parameter(HiFloat8Tensor.to_hifloat8(torch.ones(2)))
+    torch.save(weight, file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert isinstance(loaded, torch.nn.Parameter) and loaded.requires_grad
+    assert loaded.tolist() == [1, 1]
+
+
 def test_gradients_pass_straight_through():
     x, grad = torch.randn(4, 6, requires_grad=True), torch.randn(6, 4)
     ours = HiFloat8Tensor.to_hifloat8(x)

@@ -102,3 +102,24 @@ def test_optimizers_default_to_foreach():
         torch.optim.Adam([param]).step()
     assert "aten::_foreach_lerp_" in {event.name for event in profile.events()}
     assert "npu" in _optim._get_fused_kernels_supported_devices()
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [
+        (torch.npu.BFloat16Storage, torch.bfloat16),
+        (torch.npu.BoolStorage, torch.bool),
+        (torch.npu.ByteStorage, torch.uint8),
+        (torch.npu.CharStorage, torch.int8),
+        (torch.npu.DoubleStorage, torch.float64),
+        (torch.npu.FloatStorage, torch.float32),
+        (torch.npu.HalfStorage, torch.float16),
+        (torch.npu.IntStorage, torch.int32),
+        (torch.npu.LongStorage, torch.int64),
+        (torch.npu.ShortStorage, torch.int16),
+    ],
+)
+def test_a_storage_type_has_its_dtype_and_size(kind, dtype):
+    storage = kind(3)
+    assert (storage.dtype, storage.device.type) == (dtype, "npu")
+    assert storage.nbytes() == 3 * dtype.itemsize

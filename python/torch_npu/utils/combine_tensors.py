@@ -15,6 +15,11 @@ def _whole_storage(tensor: Tensor) -> Tensor:
     return tensor.detach().as_strided((size,), (1,), 0)
 
 
+def _holds_its_values(tensor: Tensor) -> bool:
+    has_bytes = tensor.numel() == 0 or tensor.data_ptr() != 0
+    return has_bytes and not tensor.is_neg() and not tensor.is_conj()
+
+
 def _checked(tensors: Sequence[Tensor | None]) -> list[Tensor]:
     def refuse(index: int, rule: str, code: ErrCode) -> RuntimeError:
         return RuntimeError(f"npu_combine_tensors: tensor {index} must {rule}" + pta_error(code))
@@ -31,6 +36,9 @@ def _checked(tensors: Sequence[Tensor | None]) -> list[Tensor]:
             raise refuse(
                 index, f"be on the current device, {device}, got {tensor.device}", ErrCode.VALUE
             )
+        if not _holds_its_values(tensor):
+            rule = "hold its own values, not be a tensor subclass, a lazy view or a zero tensor"
+            raise refuse(index, rule, ErrCode.VALUE)
         if not tensor.is_contiguous():
             raise refuse(index, f"be contiguous, got strides {tensor.stride()}", ErrCode.VALUE)
     return checked

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_npu._dtype_codes import DTYPE_CODES
+from torch_npu.utils import _restoring
 from torch_npu.utils._error_code import ErrCode, pta_error
 
 __all__: list[str] = []
@@ -45,11 +46,32 @@ class _StraightThrough(torch.autograd.Function):
         return grad, None
 
 
+# These would make a HiFloat8Tensor's codes another tensor's elements, or the reverse.
+_REINTERPRETING = (aten.view.dtype, aten._neg_view.default, aten.view_as_complex.default)
+# These address their input's whole storage.
+_BY_STRIDES = (aten.as_strided_copy, aten.as_strided_scatter, aten._reshape_alias_copy)
+
+
+def _refusal(op: Any, rule: str) -> RuntimeError:
+    return RuntimeError(
+        f"{op.name()}: {rule}. Call from_hifloat8() first" + pta_error(ErrCode.NOT_SUPPORT)
+    )
+
+
 def _keeps_codes(op: Any) -> bool:
-    if op in (aten.clone.default, aten._unsafe_view.default):
-        return True
-    in_place = torch.Tag.inplace_view in op.tags and op.overloadpacket is not aten.set_
-    return in_place or (op.is_view and op is not aten.view.dtype)
+    copies = aten.clone.default, aten._unsafe_view.default, aten.record_stream.default
+    return op.is_view or torch.Tag.inplace_view in op.tags or op in copies
+
+
+def _written(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Also what batch norms and collectives write, which their schemas do not declare."""
+    names = [argument.name for argument in op._schema.arguments]
+    given = dict(zip(names, args, strict=False)) | kwargs
+    if op.namespace == "c10d":
+        return tree_leaves(args[0]) if op._schema.name.endswith("_") else []
+    info = torch._C._SchemaInfo(op._schema)
+    info.add_argument_values({name: on for name, on in given.items() if isinstance(on, bool)})
+    return tree_leaves([value for name, value in given.items() if info.is_mutable(name)])
 
 
 class _HiFloat8Tensor(Tensor):
@@ -67,15 +89,10 @@ class _HiFloat8Tensor(Tensor):
                 f"of float32, float16 or bfloat16, got {data.dtype} data with "
                 f"requires_grad={data.requires_grad} and {dtype}" + pta_error(ErrCode.VALUE)
             )
-        codes = _on_npu(data).view(torch.uint8)
-        self = Tensor._make_wrapper_subclass(
-            cls,
-            codes.shape,
-            codes.stride(),
-            codes.storage_offset(),
-            dtype=dtype,
-            device=codes.device,
-        )
+        with torch.inference_mode(data.is_inference()):  # A view is of its base's kind.
+            codes = _on_npu(data).view(torch.uint8)
+            geometry = codes.shape, codes.stride(), codes.storage_offset()
+            self = Tensor._make_wrapper_subclass(cls, *geometry, dtype=dtype, device=codes.device)
         self._data = codes
         return self
 
@@ -127,7 +144,8 @@ class _HiFloat8Tensor(Tensor):
 
     @data.setter
     def data(self, tensor: Tensor) -> None:
-        encoded = self.to_hifloat8(tensor.detach())
+        tensor = tensor.detach()
+        encoded = tensor if isinstance(tensor, _HiFloat8Tensor) else self.to_hifloat8(tensor)
         Tensor.data.__set__(self, encoded)  # type: ignore[attr-defined]
         self._data = encoded._data
 
@@ -137,10 +155,17 @@ class _HiFloat8Tensor(Tensor):
     # Ascend's files name this method, so it must keep its name and its class's.
     @classmethod
     def _make_in_reduce_ex(cls, data: Tensor, dtype: torch.dtype) -> "_HiFloat8Tensor":
+        if data.device.type != "npu":
+            data = _restoring.moved(data, lambda storage: storage.npu())
         return cls(data=data, dtype=dtype)
 
     def __reduce_ex__(self, _protocol: Any) -> Any:
-        return _HiFloat8Tensor._make_in_reduce_ex, (self._data, self.dtype)
+        make, arguments = _HiFloat8Tensor._make_in_reduce_ex, (self._data, self.dtype)
+        state = {name: value for name, value in vars(self).items() if name != "_data"}
+        state |= {"requires_grad": True} if self.requires_grad else {}
+        if not state:
+            return make, arguments
+        return torch._tensor._rebuild_from_type_v2, (make, type(self), arguments, state)
 
     def __tensor_flatten__(self) -> tuple[list[str], torch.dtype]:
         return ["_data"], self.dtype
@@ -156,22 +181,47 @@ class _HiFloat8Tensor(Tensor):
         cls, op: Any, _types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        # In inference mode, composites such as to() and reshape() arrive whole.
+        if op.is_view and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        if op is aten.set_.source_Tensor and type(args[0]) is type(args[1]):
+            return args[0]._take_codes(args[1]._data)
+        if op in _REINTERPRETING or op.overloadpacket is aten.set_:
+            raise _refusal(op, "a HiFloat8Tensor shares its codes only with its own kind")
         if _keeps_codes(op) and isinstance(self := args[0], cls):
             codes = op(self._data, *args[1:], **kwargs)
+            if torch.Tag.inplace_view in op.tags:
+                return self._take_codes(codes)
             result = tree_map_only(Tensor, lambda data: cls.make_like(self, data=data), codes)
-            return return_and_correct_aliasing(op, args, kwargs, result)
+            return return_and_correct_aliasing(op, args, kwargs, result) if op.is_view else result
 
+        written = [tensor for tensor in _written(op, args, kwargs) if isinstance(tensor, cls)]
+        if written and "c10d" in op.namespace:
+            raise _refusal(op, "a collective cannot write to a HiFloat8Tensor")
         ours = {id(leaf): leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)}
-        values = {key: _decode(tensor._data, tensor.dtype) for key, tensor in ours.items()}
+        whole = op.overloadpacket in _BY_STRIDES
+        values = {key: tensor._values_for(whole) for key, tensor in ours.items()}
         plain_args, plain_kwargs = tree_map_only(cls, lambda t: values[id(t)], (args, kwargs))
         result = op(*plain_args, **plain_kwargs)
 
-        written = {}
-        for position, parameter in enumerate(op._schema.arguments):
-            if parameter.alias_info is not None and parameter.alias_info.is_write:
-                given = args[position] if position < len(args) else kwargs.get(parameter.name)
-                for tensor in tree_leaves(given):
-                    if isinstance(tensor, cls):
-                        tensor._data.copy_(_encode(values[id(tensor)]))
-                        written[id(values[id(tensor)])] = tensor
-        return tree_map_only(Tensor, lambda tensor: written.get(id(tensor), tensor), result)
+        for tensor in written:
+            codes = _encode(values[id(tensor)])
+            if codes.shape != tensor.shape:  # An out= argument that was resized.
+                tensor._take_codes(tensor._data.resize_(codes.shape))
+            tensor._data.copy_(codes)
+        owners = {id(values[id(tensor)]): tensor for tensor in written}
+        return tree_map_only(Tensor, lambda tensor: owners.get(id(tensor), tensor), result)
+
+    def _values_for(self, whole_storage: bool) -> Tensor:
+        codes = self._data
+        if not whole_storage:
+            return _decode(codes, self.dtype)
+        flat = _decode(codes.as_strided((codes.untyped_storage().nbytes(),), (1,), 0), self.dtype)
+        return flat.as_strided(codes.shape, codes.stride(), codes.storage_offset())
+
+    def _take_codes(self, codes: Tensor) -> "_HiFloat8Tensor":
+        """Takes their shape too."""
+        other = self.make_like(self, data=codes)
+        Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
+        self._data = other._data
+        return self

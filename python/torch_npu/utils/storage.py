@@ -1,29 +1,20 @@
 """npu storages, and the form in which torch_npu 1.8 to 2.0, 2.7 and 2.8 saved their tensors."""
 
-import sys
-from types import FrameType
 from typing import Any
 
 import torch
 
 from torch_npu import _C
 from torch_npu._patches import Patch
+from torch_npu.utils import _restoring
 
 __all__: list[str] = []
 
 
-def _map_location() -> Any:
-    """That of the torch.load() in progress. PyTorch publishes it for zip files only."""
-    loaders = torch.serialization._load.__code__, torch.serialization._legacy_load.__code__
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code not in loaders:
-        frame = frame.f_back
-    return frame.f_locals["map_location"] if frame is not None else None
-
-
 def _placed(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     """The file tags the storage `cpu`, and `map_location` has seen that. It means the device."""
-    map_location, location = _map_location(), f"npu:{_C._npu_getDevice()}"
+    map_location = _restoring.loader().get("map_location")
+    location = f"npu:{_C._npu_getDevice()}"
     if storage.device.type != "cpu" or isinstance(map_location, (str, bytes, torch.device)):
         return storage
     if isinstance(map_location, dict):

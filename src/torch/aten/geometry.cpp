@@ -4,6 +4,7 @@
 #include <ATen/native/Resize.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/set_native.h>
 #include <ATen/ops/view_native.h>
 #include <torch/library.h>
 
@@ -57,6 +58,15 @@ at::Tensor& set_empty_(at::Tensor& self) {
   return set_storage_(self, nothing.storage(), 0, {0}, {});
 }
 
+// PyTorch's kernel would take the bytes and leave behind what they mean.
+at::Tensor& set_tensor_(at::Tensor& self, const at::Tensor& source) {
+  if (self.is_neg() != source.is_neg() || self.is_conj() != source.is_conj()) {
+    fail(ErrorCode::kParam, "set_: only one of self and source is lazily negated or conjugated. ",
+         "Call resolve_neg() and resolve_conj() first");
+  }
+  return at::native::set_tensor_(self, source);
+}
+
 void record_stream_(at::Tensor& self, c10::Stream stream) {
   record_stream(self.storage().data_ptr(), runtime_stream(stream));
 }
@@ -74,6 +84,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
 
   m.impl("resize_", TORCH_FN(resize_));
   m.impl("set_", TORCH_FN(set_empty_));
+  m.impl("set_.source_Tensor", TORCH_FN(set_tensor_));
   m.impl("set_.source_Storage_storage_offset", TORCH_FN(set_storage_));
   m.impl("record_stream", TORCH_FN(record_stream_));
   m.impl("_lazy_clone", TORCH_FN(lazy_clone));

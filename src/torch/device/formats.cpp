@@ -1,6 +1,8 @@
 #include "torch/device/formats.h"
 
 #include <ATen/EmptyTensor.h>
+#include <c10/util/accumulate.h>
+#include <c10/util/strides.h>
 #include <torch/csrc/jit/serialization/pickler_helper.h>
 
 #include <algorithm>
@@ -90,16 +92,45 @@ using Metadata = std::unordered_map<std::string, bool>;
 constexpr std::string_view kFormatKey = "npu_format_/";
 constexpr std::string_view kSizesKey = "base_sizes_/";
 
+std::string key_of(std::string_view name, c10::IntArrayRef numbers) {
+  std::string key(name);
+  for (const int64_t number : numbers) key += concat(number, '/');
+  return key;
+}
+
+// The format that Ascend converts this one from.
+const Format& origin_of(const Format& format) {
+  if (format.padding == Padding::kBase) return format;
+  if (format.rank == 5 || format.name == "NDHWC") return find_format(kFormatNcdhw);
+  return find_format(format.rank == 4 ? kFormatNchw : kFormatNd);
+}
+
+// Ascend takes this for the shape of the whole storage, of which the tensor may be any view.
+std::vector<int64_t> base_sizes_of(const at::Tensor& tensor, const Allocation& allocation) {
+  const c10::IntArrayRef chosen_for = allocation.base_sizes;
+  if (is_internal(allocation.format))
+    return (chosen_for.empty() ? tensor.sizes() : chosen_for).vec();
+  const size_t rank = allocation.format == kFormatNcdhw ? 5 : 4;
+  const auto elements = static_cast<int64_t>(tensor.storage().nbytes() / tensor.itemsize());
+  for (const c10::IntArrayRef sizes : {chosen_for, tensor.sizes()}) {
+    if (sizes.size() == rank && c10::multiply_integers(sizes) == elements) return sizes.vec();
+  }
+  std::vector<int64_t> flat(rank, 1);
+  flat.back() = elements;
+  return flat;
+}
+
 void save_format(const at::Tensor& tensor, Metadata& metadata) {
   const Allocation* allocation = allocation_behind(tensor);
   // A loaded storage starts as ND.
   if (allocation == nullptr || allocation->format == kFormatNd) return;
-  const c10::IntArrayRef chosen_for = allocation->base_sizes;
-  std::string sizes(kSizesKey);
-  for (const int64_t size : chosen_for.empty() ? tensor.sizes() : chosen_for)
-    sizes += concat(size, '/');
-  metadata[sizes] = true;
-  metadata[concat(kFormatKey, find_format(allocation->format).name)] = true;
+  const Format& format = find_format(allocation->format);
+  const std::vector<int64_t> sizes = base_sizes_of(tensor, *allocation);
+  metadata[key_of(kSizesKey, sizes)] = true;
+  metadata[key_of("base_strides_/", c10::contiguous_strides(sizes))] = true;
+  metadata[key_of("storage_sizes_/", sizes)] = true;  // Files hold the elements in logical order.
+  metadata[concat("origin_format_/", origin_of(format).name)] = true;
+  metadata[concat(kFormatKey, format.name)] = true;
 }
 
 void load_format(const at::Tensor& tensor, Metadata& metadata) {

@@ -42,6 +42,9 @@ int64_t change_data_ptr(const at::Tensor& dst, const at::Tensor& src, int64_t in
     fail(ErrorCode::kType, kName, "dst and src must both be float32, float16 or bfloat16, got ",
          dtype, " and ", src.scalar_type());
   }
+  if (dst.is_neg() || src.is_neg()) {
+    fail(ErrorCode::kParam, kName, "dst and src must not be lazily negated. Call resolve_neg()");
+  }
   if (index < 0) fail(ErrorCode::kValue, kName, "index must not be negative, got ", index);
   if (part.is_alias_of(whole)) fail(ErrorCode::kParam, kName, "dst and src share one storage");
   const int64_t item = dst.element_size();
@@ -52,6 +55,7 @@ int64_t change_data_ptr(const at::Tensor& dst, const at::Tensor& src, int64_t in
          index, " in the ", room, " of src");
   }
 
+  if (whole.data() == nullptr && size > 0) fail(ErrorCode::kParam, kName, "src has no memory");
   const c10::Storage twin = twin_of(whole);
   const char* start = static_cast<const char*>(twin.data()) + (src.storage_offset() + index) * item;
   Allocation& window = repoint(part, borrow_bytes(start, part.nbytes(), twin.device(), twin));
@@ -92,5 +96,9 @@ void take_bytes(const c10::Storage& storage, const c10::Storage& donor) {
 TORCH_LIBRARY_FRAGMENT(npu, m) {
   m.def("npu_change_data_ptr(Tensor dst, Tensor src, int index) -> int", &change_data_ptr);
 }
+
+// PyTorch would pass copies instead.
+TORCH_LIBRARY_IMPL(npu, Negative, m) { m.impl("npu_change_data_ptr", &change_data_ptr); }
+TORCH_LIBRARY_IMPL(npu, ZeroTensor, m) { m.impl("npu_change_data_ptr", &change_data_ptr); }
 
 }  // namespace anynpu::backend

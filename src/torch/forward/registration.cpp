@@ -26,7 +26,6 @@ constexpr auto kDeviceAwareComposites = std::to_array<std::string_view>({
 // Operators whose CPU kernels only read or rearrange metadata, or call other operators.
 constexpr auto kDeviceBlind = std::to_array<std::string_view>({
     "aten::is_set_to",
-    "aten::set_.source_Tensor",
     "aten::set_.source_Storage",
     "aten::is_same_size",
     "aten::is_pinned",

@@ -48,6 +48,12 @@ void check_readable(std::string_view op, const at::Tensor& tensor) {
                        " bytes but its storage has ", impl.unsafe_storage().nbytes(),
                        ". Was the storage freed or resized?"));
   }
+  if (impl.numel() > 0 && impl.unsafe_storage().data() == nullptr && !impl._is_zerotensor()) {
+    throw Error(ErrorDomain::kOps, ErrorCode::kPointer,
+                concat(op, ": a tensor of shape ", impl.sizes(),
+                       " has no memory. Was it made from "
+                       "the storage of a tensor subclass or of a zero tensor?"));
+  }
 }
 
 at::Tensor view_over(c10::Storage storage, const at::Tensor& like) {
