@@ -290,3 +290,20 @@ def test_variables_switch_them_on(tmp_path):
     assert done.stderr.count("grad-norm spike") == 1
     (log,) = tmp_path.iterdir()
     assert log.read_text().count("[STEPTIME]") == 2
+
+
+def test_an_error_that_arrives_after_the_last_step_fails_the_process():
+    done = run_python(
+        """
+        from torch_npu._silent_check.sampler import Sampler
+        def judge(norm):
+            if norm > 2:
+                raise RuntimeError(f"a norm of {norm}")
+        sampler, x = Sampler(1), torch.ones(3, device="npu")
+        sampler.judge_arrived, judge_arrived = lambda: None, sampler.judge_arrived
+        sampler.measure([(x, judge)])
+        sampler.judge_arrived = judge_arrived
+        """,
+        check=False,
+    )
+    assert done.returncode == 1 and "a norm of 3" in done.stderr

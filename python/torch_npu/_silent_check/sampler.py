@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from torch_npu import npu
+from torch_npu import _C, npu
 
 Judge = Callable[[float], object]
 
@@ -64,9 +64,12 @@ class Sampler:
 
     def _judge_at_exit(self) -> None:
         if self._in_flight and npu.is_initialized():
-            for event, _, _ in list(self._in_flight):
-                event.synchronize()
-            self.judge_arrived()
+            try:
+                for event, _, _ in list(self._in_flight):
+                    event.synchronize()
+                self.judge_arrived()
+            except RuntimeError as error:  # Python would print it, and exit with status 0.
+                _C._fail_at_exit(str(error))
 
     # This runs for every watched parameter, so it does as little as it can.
     def _note(self, judge: Judge, parameter: torch.Tensor) -> None:

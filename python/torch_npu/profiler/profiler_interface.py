@@ -1,6 +1,5 @@
 """One profiling cycle: PyTorch's profiler, the streams' timeline and the marks, together."""
 
-import contextlib
 import dataclasses
 import gc
 import os
@@ -53,6 +52,7 @@ class _Cycle:
         self._collection_start = 0
         self._root = torch.profiler.record_function(_kineto.ROOT_RANGE)
         self.started = False
+        self._earlier_error: RuntimeError | None = None
 
         if torch.autograd._profiler_enabled() or not _exclusive.acquire(blocking=False):
             raise RuntimeError("another profiler is running")
@@ -74,8 +74,10 @@ class _Cycle:
 
     def start(self) -> None:
         if self._on_gpu:  # Or the kernels of earlier steps that are still queued would count.
-            with contextlib.suppress(RuntimeError):  # CUDA's errors last: stop() raises them.
+            try:
                 _synchronize()
+            except RuntimeError as error:
+                self._earlier_error = error
         self.pytorch._start_trace()
         self._root.__enter__()
         self.started = True
@@ -88,6 +90,8 @@ class _Cycle:
     def stop(self) -> Recording:
         """Raises the error of queued work, as any synchronisation does, but stops even so."""
         try:
+            if self._earlier_error is not None:
+                raise self._earlier_error
             _synchronize()
         finally:
             if self._on_collection in gc.callbacks:
