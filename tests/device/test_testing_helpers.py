@@ -8,7 +8,9 @@ import pytest
 from support import run_process
 
 SUITE = """
-import os, types, unittest, numpy as np, torch, torch_npu
+import os, tempfile, types, unittest, numpy as np, torch, torch_npu
+from unittest import mock
+from torch_npu.testing import common_distributed as distributed, decorator
 from torch_npu.testing import common_methods_invocations as samples, common_utils as utils
 from torch_npu.testing.common_distributed import skipIfUnsupportMultiNPU
 from torch_npu.testing.decorator import Dtypes, Formats, instantiate_ops_tests, instantiate_tests
@@ -16,6 +18,42 @@ from torch_npu.testing.testcase import TestCase, run_tests
 
 @instantiate_tests
 class Suite(TestCase):
+    def test_devices_and_state(self):
+        with mock.patch.dict(os.environ, SET_NPU_DEVICE="1"):
+            assert utils.get_npu_device() == utils.set_npu_device() == "npu:1"
+        assert torch.npu.current_device() == 1
+        torch.npu.set_device(0)
+        with utils.freeze_rng_state():
+            drawn = torch.rand(3)
+        assert torch.rand(3).equal(drawn)
+        with torch.autograd.profiler.profile() as profile:
+            torch.ones(2).sin()
+        assert utils.check_operators_in_prof(["aten::sin"], profile, ["aten::cos"])
+        assert not utils.check_operators_in_prof(["aten::cos"], profile)
+        assert not utils.check_operators_in_prof([], profile, ["aten::sin"])
+
+    def test_making_tests(self):
+        test = Dtypes(torch.half)(lambda self, device, dtype: (device, dtype))
+        assert decorator.gen_op_input(None, test, None) == {"dtype": [torch.half]}
+        made = type("Made", (), {})
+        decorator.gen_ops_testcase(made, test, "t", ["dtype"], [torch.half], None)
+        assert made().t_float16() == ("npu", torch.half)
+        fed = decorator.feed_data(test, "other", 1, dtype=2)
+        assert (fed.__name__, fed(None)) == ("other", (1, 2))
+
+    def test_process_groups(self):
+        dist, seen = torch.distributed, []
+        with tempfile.TemporaryDirectory() as folder:
+            distributed.init_pg("gloo", file_name=folder + "/first")
+            assert dist.get_backend() == "gloo"
+            dist.destroy_process_group()
+            case = types.SimpleNamespace(world_size=1, rank=0, file_name=folder + "/second")
+            case.destroy_pg = dist.destroy_process_group
+            note = lambda case: seen.append((case.device_type, dist.get_backend()))
+            distributed.with_comms(note)(case)
+        assert seen == [("npu", "hccl")] and not dist.is_initialized()
+        assert distributed.TestSkip(75, "why")._asdict() == {"exit_code": 75, "message": "why"}
+
     def fails(self, check, *args, **options):
         self.assertRaises(AssertionError, check, *args, **options)
 
@@ -105,7 +143,7 @@ def test_a_suite_written_for_ascend(tmp_path):
     disabled = tmp_path / "disabled.json"
     disabled.write_text(json.dumps({"test_disabled (__main__.Suite)": ["", [""]]}), "utf-16")
     report = run_process("-c", SUITE, "-v", DISABLED_TESTS_FILE=disabled).stderr
-    assert report.count(") ... ") == 16, report
+    assert report.count(") ... ") == 19, report
     assert "OK (skipped=5)" in report
     assert "test_shapes_median_float32" in report
     assert "test_made_float16_29" in report

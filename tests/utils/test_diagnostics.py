@@ -117,3 +117,20 @@ def test_cann_version_of_another_installation(tmp_path, monkeypatch):
     (tmp_path / "link").symlink_to(tmp_path)
     with pytest.raises(RuntimeError, match="soft chain"):
         collect_env.check_directory_path_readable(str(tmp_path / "link"))
+
+
+def test_the_environment_report_in_parts(monkeypatch, tmp_path):
+    monkeypatch.setattr(collect_env._pytorch, "run", lambda _command: (1, "", ""))
+    monkeypatch.setattr(collect_env._pytorch, "get_pip_packages", lambda _run: ("pip3", "a==1"))
+    monkeypatch.setenv("PYTORCH_NPU_ALLOC_CONF", "max_split_size_mb:32")
+    found = collect_env.get_env_info()
+    assert isinstance(found, collect_env.SystemEnv)
+    assert found.caching_allocator_config == "max_split_size_mb:32"
+    assert found.torch_npu_version == collect_env.get_torch_npu_version() == torch_npu.__version__
+    text = collect_env.pretty_str(found._replace(gcc_version=None))
+    assert "GCC version: Could not collect" in text and "[pip3] a==1" in text
+    assert f"on its {ENGINE} engine" in collect_env.get_pretty_env_info()
+
+    monkeypatch.setattr(os, "getuid", lambda: tmp_path.stat().st_uid + 1)
+    with pytest.warns(UserWarning, match="another user"):
+        collect_env.check_path_owner_consistent(str(tmp_path))

@@ -6,6 +6,7 @@ import gzip
 import itertools
 import json
 import threading
+import warnings
 from decimal import Decimal
 
 import pytest
@@ -357,3 +358,34 @@ def test_profile_takes_one_step_and_exits(tmp_path, x, monkeypatch, kind, patter
     (trace,) = tmp_path.glob(pattern)
     names = {event["name"] for event in json.loads(trace.read_text())}
     assert names & {"aten::sin", "aten::cos", "aten::tan"} == {"aten::cos"}
+
+
+def test_the_choices_are_those_that_the_options_take():
+    assert profiler.supported_profiler_level() == {"Level0", "Level1", "Level2", "Level_none"}
+    assert profiler.supported_export_type() == {profiler.ExportType.Text, profiler.ExportType.Db}
+    assert profiler.AiCMetrics.PipeUtilization in profiler.supported_ai_core_metrics()
+    assert profiler.supported_activities() == {
+        profiler.ProfilerActivity.CPU,
+        profiler.ProfilerActivity.NPU,
+    }
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        profiler._ExperimentalConfig(
+            profiler_level=profiler.ProfilerLevel.Level1,
+            aic_metrics=profiler.AiCMetrics.Memory,
+            host_sys=[profiler.HostSystem.CPU],
+        )
+        profiler._ExperimentalConfig(profiler_level="Level3")
+    assert ["Level3" in str(w.message) for w in caught if "must be" in str(w.message)] == [True]
+
+
+def test_a_schedule_gives_pytorchs_actions():
+    settings = {"wait": 1, "warmup": 2, "active": 2, "repeat": 2, "skip_first": 1}
+    ours, theirs = profiler.schedule(**settings), torch.profiler.schedule(**settings)
+    assert [*map(ours, range(14))] == [*map(theirs, range(14))]
+    assert ours(5) is profiler.ProfilerAction.RECORD_AND_SAVE
+
+
+def test_a_singleton_keeps_its_first_object():
+    made = torch_npu.utils.profiler.Singleton(list)
+    assert made("ab") == ["a", "b"] and made("c") is made()
