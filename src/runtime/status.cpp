@@ -28,17 +28,17 @@ void restart_in_child() {
   if (StatusTable* table = g_table; table != nullptr && table->fresh != 0) *table = {};
 }
 
-Error error_of(const StatusTable::Word& word) {
-  std::string rule(word.origin.rule);
-  for (const auto& [mark, number] : {std::pair("{value}", word.value), {"{bound}", word.bound}}) {
-    for (size_t at = rule.find(mark); at != std::string::npos; at = rule.find(mark, at)) {
-      rule.replace(at, std::string_view(mark).size(), std::to_string(number));
+}  // namespace
+
+Error reported_error(std::string_view op, std::string_view rule, int64_t value, int64_t bound) {
+  std::string text(rule);
+  for (const auto& [mark, number] : {std::pair("{value}", value), {"{bound}", bound}}) {
+    for (size_t at = text.find(mark); at != std::string::npos; at = text.find(mark, at)) {
+      text.replace(at, std::string_view(mark).size(), std::to_string(number));
     }
   }
-  return {ErrorDomain::kOps, ErrorCode::kValue, concat(word.origin.op, ": ", rule)};
+  return {ErrorDomain::kOps, ErrorCode::kValue, concat(op, ": ", text)};
 }
-
-}  // namespace
 
 StatusTable& status_table(int device) {
   static StatusTable* const table = [device] {
@@ -69,7 +69,8 @@ void collect_reports() {
   std::atomic_ref(table.fresh).store(0);
   for (StatusTable::Word& word : table.words) {
     if (std::atomic_ref(word.written) == 0) continue;
-    post_fault(word.origin.launch, error_of(word));
+    post_fault(word.origin.launch,
+               reported_error(word.origin.op, word.origin.rule, word.value, word.bound));
     std::atomic_ref(word.written).store(0);
     std::atomic_ref(word.holder).store(0);
   }

@@ -94,6 +94,10 @@ class Reporter {
 // at once if it ran on the caller. Both strings are in static storage.
 ANYNPU_API Reporter make_reporter(Stream& stream, std::string_view op, std::string_view rule);
 
+// The same error, for code that finds bad data on the host.
+ANYNPU_API Error reported_error(std::string_view op, std::string_view rule, int64_t value,
+                                int64_t bound);
+
 // Made on first use, with the help of that device.
 ANYNPU_API StatusTable& status_table(int device);
 

@@ -89,10 +89,9 @@ def test_out_is_resized():
 @host_only
 def test_out_stays_usable_after_its_kernel_resized_it_and_threw():
     out = torch.empty(0, device="npu")
-    with pytest.raises(IndexError):
-        torch.index_select(
-            torch.ones(5000, device="npu"), 0, torch.full((9000,), 7000, device="npu"), out=out
-        )
+    zeros = torch.zeros(9000, dtype=torch.int32, device="npu")
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        torch.remainder(zeros, zeros, out=out)
     assert out.untyped_storage().nbytes() >= out.nbytes > 0
     assert out.fill_(1).sum().item() == out.numel()
 

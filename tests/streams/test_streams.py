@@ -198,28 +198,6 @@ def test_launch_blocking():
     run_python(code, ASCEND_LAUNCH_BLOCKING=1)
 
 
-# On a GPU, a kernel's failed assertion ends the CUDA context, as it does in native PyTorch.
-@host_only
-@pytest.mark.parametrize(
-    "wait",
-    [
-        torch.npu.synchronize,
-        lambda: torch.npu.current_stream().synchronize(),
-        lambda: torch.npu.current_stream().record_event().synchronize(),
-        lambda: torch.ones(1, device="npu").item(),
-        lambda: torch.ones(1, device="npu").cpu(),
-    ],
-)
-def test_a_queued_error_is_raised_once_at_the_next_wait(wait):
-    x, stray = torch.ones(3, device="npu"), torch.tensor([7], device="npu")
-    with torch.npu.stream(torch.npu.Stream()):
-        x.gather(0, stray)
-        x[stray]
-        with pytest.raises(RuntimeError, match=r"aten::gather failed.*index 7 is out of bounds"):
-            wait()
-        assert (x + 1).tolist() == [2, 2, 2]
-
-
 @host_only
 def test_a_fast_producer_is_slowed():
     x = torch.zeros(1, device="npu")
@@ -282,7 +260,7 @@ def test_exit_and_fork_with_work_pending():
         with torch.npu.stream(busy):
             products = [x @ x for _ in range(200)]
         with torch.npu.stream(asleep):
-            torch.npu._sleep(10**9 if torch_npu._C._engine_name() == "cuda" else 10**15)
+            torch.npu._sleep(10**15)
             pinned.copy_(x, non_blocking=True)
         waiting.wait_stream(asleep)
         if (pid := os.fork()) == 0:

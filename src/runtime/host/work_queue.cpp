@@ -31,6 +31,7 @@ constexpr auto kExitPoll = std::chrono::milliseconds(20);
 Error queued_error(std::string_view name, ErrorCode code, std::string_view cause) {
   // PyTorch's messages end with a C++ backtrace, which says nothing about the launch.
   cause = cause.substr(0, cause.find("\nException raised from"));
+  if (cause.starts_with(concat(name, ": "))) cause.remove_prefix(name.size() + 2);
   return {ErrorDomain::kOps, code,
           concat(name, " failed after it was queued on an npu stream: ", cause,
                  "\nThe Python traceback shows a later call. Set ASCEND_LAUNCH_BLOCKING=1 to see "

@@ -2,6 +2,8 @@
 // registered at the autograd key too.
 
 #include <ATen/ops/_has_compatible_shallow_copy_type_native.h>
+#include <ATen/ops/embedding_native.h>
+#include <ATen/ops/one_hot_native.h>
 #include <ATen/ops/to_native.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
@@ -12,6 +14,7 @@
 #include "runtime/hooks.h"
 #include "runtime/rule_table.h"
 #include "torch/compat.h"
+#include "torch/forward/index_guard.h"
 
 namespace anynpu::backend {
 namespace {
@@ -47,7 +50,21 @@ at::Tensor to_dtype(const at::Tensor& self, c10::ScalarType dtype, bool non_bloc
   return at::native::to(self, dtype, non_blocking, copy, memory_format);
 }
 
+// An error about their indices should not name the operator that they are made of.
+at::Tensor embedding(const at::Tensor& weight, const at::Tensor& indices, c10::SymInt padding_idx,
+                     bool scale_grad_by_freq, bool sparse) {
+  const OuterOperator name("aten::embedding");
+  return at::native::embedding_symint(weight, indices, std::move(padding_idx), scale_grad_by_freq,
+                                      sparse);
+}
+
+at::Tensor one_hot(const at::Tensor& self, int64_t num_classes) {
+  const OuterOperator name("aten::one_hot");
+  return at::native::one_hot(self, num_classes);
+}
+
 void register_composites(torch::Library& m) {
+  m.impl("one_hot", TORCH_FN(one_hot));
   m.impl("_has_compatible_shallow_copy_type", TORCH_FN(has_compatible_shallow_copy_type));
   m.impl("to.dtype", TORCH_FN(to_dtype));
   if (!compat::kQuantileCastsToDouble) return;
@@ -61,7 +78,10 @@ void register_composites(torch::Library& m) {
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) { register_composites(m); }
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
+  register_composites(m);
+  m.impl("embedding", TORCH_FN(embedding));  // It has a gradient of its own.
+}
 TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, m) { register_composites(m); }
 
 }  // namespace anynpu::backend

@@ -44,7 +44,11 @@ void CompiledScope::fail_out_of_memory(const std::string& message) const {
   rethrow_out_of_memory(c10::OutOfMemoryError(message), stream_.device());
 }
 
-void CompiledScope::finish() { synchronize_if_blocking(stream_); }
+void CompiledScope::finish() {
+  // The code may have read results, with waits that are not ours.
+  if (any_fault() && !any_stream_captures()) stream_.synchronize();
+  synchronize_if_blocking(stream_);
+}
 
 at::Tensor lend(const at::Tensor& tensor) {
   const size_t needed = at::detail::computeStorageNbytes(

@@ -16,6 +16,7 @@
 #include "torch/device/generator.h"
 #include "torch/device/storage.h"
 #include "torch/device/streams.h"
+#include "torch/forward/index_guard.h"
 #include "torch/forward/operator_traits.h"
 #include "torch/forward/twins.h"
 #include "torch/forward/values.h"
@@ -87,13 +88,14 @@ class ForwardedCall {
     if (!turn && !traits_.synchronizes && try_to_queue(*stream.as_host())) return;
     turn.await();
     run_here(stream);
-    // With a mask or an index on the CPU, CUDA's kernel has waited for the stream by itself.
-    if (stream.as_host() == nullptr &&
-        (settings().launch_blocking || (must_wait_ && any_fault()))) {
+    // With a mask or an index on the CPU, the kernel has waited for the stream by itself.
+    if ((must_wait_ && any_fault()) ||
+        (stream.as_host() == nullptr && settings().launch_blocking)) {
       stream.synchronize();
     }
   }
 
+  GuardedKernel kernel() const { return {op_, engine_keys_, traits_.index_rule}; }
   std::span<c10::IValue> last(size_t count) { return std::span(stack_).last(count); }
 
   // The host engine could mix devices freely, so the checks of an accelerator are made here.
@@ -161,7 +163,7 @@ class ForwardedCall {
 
     // A kernel may resize `out` and then throw, so the arguments are updated either way.
     try {
-      op_.redispatchBoxed(engine_keys_, &stack_);
+      kernel()(stream, stack_);
     } catch (const c10::OutOfMemoryError& error) {
       twins.write_back();
       rethrow_out_of_memory(error, device_);
@@ -217,14 +219,13 @@ class ForwardedCall {
     }
     torch::jit::Stack arguments(std::move_iterator(values.begin()),
                                 std::move_iterator(values.end()));
-    stream.launch(traits_.name,
-                  [op = op_, keys = engine_keys_, &stream, arguments = std::move(arguments)] {
-                    const EngineScope scope(stream);
-                    // A copy: boxed kernels with several out= results use them after dropping their
-                    // arguments.
-                    torch::jit::Stack stack = arguments;
-                    op.redispatchBoxed(keys, &stack);
-                  });
+    stream.launch(traits_.name, [kernel = kernel(), &stream, arguments = std::move(arguments)] {
+      const EngineScope scope(stream);
+      // A copy: boxed kernels with several out= results use them after dropping their
+      // arguments.
+      torch::jit::Stack stack = arguments;
+      kernel(stream, stack);
+    });
     torch::jit::drop(stack_, traits_.argument_count);
     stack_.insert(stack_.end(), results.begin(), results.end());
   }

@@ -4,6 +4,8 @@
 #include <initializer_list>
 #include <optional>
 
+#include "torch/forward/index_guard.h"
+
 namespace anynpu::backend {
 namespace {
 
@@ -105,7 +107,9 @@ OperatorTraits::OperatorTraits(const c10::OperatorHandle& op, c10::DispatchKey n
                          .may_be_on_cpu = may_be_on_cpu(name, argument),
                          .indexed = position == 0 && is_indexing(name)});
   }
-  if (npu_key == c10::DispatchKey::PrivateUse1) queueing = queueing_of(op, name);
+  if (npu_key != c10::DispatchKey::PrivateUse1) return;
+  queueing = queueing_of(op, name);
+  index_rule = index_rule_of(family);
 }
 
 }  // namespace anynpu::backend

@@ -10,6 +10,8 @@
 
 namespace anynpu::backend {
 
+struct IndexRule;
+
 // What the forwarder needs to know of an operator. Read from its schema, once.
 struct OperatorTraits {
   struct Argument {
@@ -38,6 +40,7 @@ struct OperatorTraits {
   size_t return_count;
   std::vector<Argument> arguments;  // Only those that the forwarder replaces.
   Queueing queueing = Queueing::kNever;
+  const IndexRule* index_rule = nullptr;
   bool synchronizes;  // The host needs a result's value or shape.
   bool draws_without_generator;
   bool reads_requires_grad;  // It may, to save more for the backward pass.

@@ -11,6 +11,7 @@
 #include "torch/device/generator.h"
 #include "torch/device/streams.h"
 #include "torch/forward/compound_tensors.h"
+#include "torch/forward/index_guard.h"
 #include "torch/forward/twins.h"
 #include "torch/forward/values.h"
 #include "torch/graph/graph.h"
@@ -98,7 +99,7 @@ Rehearsal rehearse(const c10::OperatorHandle& op, const OperatorTraits& traits, 
 
 // What runs at each replay.
 struct RecordedCall {
-  c10::OperatorHandle op;
+  GuardedKernel kernel;
   Stream* stream;
   Stack arguments;
   std::vector<std::pair<size_t, std::function<at::Generator()>>> generators;
@@ -108,7 +109,7 @@ struct RecordedCall {
     const EngineScope scope(*stream);
     Stack stack = arguments;
     for (const auto& [position, make] : generators) stack[position] = make();
-    op.redispatchBoxed(kCpuKeys, &stack);
+    kernel(*stream, stack);
 
     size_t next = 0;
     for (const c10::IValue& value : stack) {
@@ -152,8 +153,9 @@ void record_call(const c10::OperatorHandle& op, const OperatorTraits& traits, St
                  Stack& stack) {
   Graph& graph = *graph_of(stream);
   const int device = stream.device();
-  RecordedCall call{
-      .op = op, .stream = &stream, .arguments = torch::jit::pop(stack, traits.argument_count)};
+  RecordedCall call{.kernel = {op, kCpuKeys, traits.index_rule},
+                    .stream = &stream,
+                    .arguments = torch::jit::pop(stack, traits.argument_count)};
   const Rehearsal rehearsal = rehearse(op, traits, stream, call.arguments);
 
   const EngineScope scope(stream);
