@@ -11,7 +11,6 @@ from torch._inductor.fx_passes.reinplace import reinplace_inplaceable_ops_core
 from torch._inductor.virtualized import V
 from torch.fx import GraphModule, Interpreter, Node
 
-from torch_npu.npu import streams
 from torch_npu._compile.graphs import (
     Boxed,
     all_nodes,
@@ -21,6 +20,7 @@ from torch_npu._compile.graphs import (
     tensors_in,
     value_of,
 )
+from torch_npu.npu import streams
 
 # These act on a tensor's identity, of which Inductor's code has only a copy, or must stay in order.
 _NOT_FOR_INDUCTOR = (

@@ -21,7 +21,6 @@ from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
 from torch_npu import _C
-from torch_npu.npu import _devices, graphs
 from torch_npu._compile.graphs import (
     Boxed,
     all_nodes,
@@ -33,6 +32,7 @@ from torch_npu._compile.graphs import (
     waits_for_values,
     written_arguments,
 )
+from torch_npu.npu import _devices, graphs
 
 CAPTURE_LIMIT = 64
 

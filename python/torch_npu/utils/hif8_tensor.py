@@ -126,14 +126,14 @@ class _HiFloat8Tensor(Tensor):
         )
         return relabelled
 
-    def float(self) -> Tensor:
-        return self.from_hifloat8(torch.float32)
+    def float(self, **layout: Any) -> Tensor:
+        return self.from_hifloat8(torch.float32).float(**layout)
 
-    def half(self) -> Tensor:
-        return self.from_hifloat8(torch.float16)
+    def half(self, **layout: Any) -> Tensor:
+        return self.from_hifloat8(torch.float16).half(**layout)
 
-    def bfloat16(self) -> Tensor:
-        return self.from_hifloat8(torch.bfloat16)
+    def bfloat16(self, **layout: Any) -> Tensor:
+        return self.from_hifloat8(torch.bfloat16).bfloat16(**layout)
 
     def tolist(self) -> Any:
         return self.from_hifloat8().tolist()

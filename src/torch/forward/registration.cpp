@@ -78,10 +78,22 @@ class CpuKernelAsIs final : public c10::OperatorKernel {
 };
 
 // Ascend's sort gives contiguous results. PyTorch's follow the strides of the input.
-// group_norm leaves npu input in channels_last order, which CUDA's kernel refuses.
-void make_input_contiguous(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
-  c10::IValue& input = stack[stack.size() - op.schema().arguments().size()];
-  input = input.toTensor().contiguous();
+// group_norm leaves npu input in channels_last order, which CUDA's kernel refuses. Its CPU kernel,
+// and the medians', read past a tensor with a stride of 0, as zero tensors arrive.
+constexpr auto kWantingContiguous = std::to_array<std::string_view>({
+    "aten::native_group_norm",
+    "aten::median.dim_values",
+    "aten::nanmedian.dim_values",
+});
+
+void make_inputs_contiguous(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  const std::vector<c10::Argument>& arguments = op.schema().arguments();
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    c10::IValue& value = torch::jit::peek(stack, i, arguments.size());
+    if (!arguments[i].is_out() && value.isTensor() && value.toTensor().defined()) {
+      value = value.toTensor().contiguous();
+    }
+  }
 }
 
 void register_one(torch::Library& aten, const c10::OperatorHandle& op, DispatchKey npu_key) {
@@ -101,9 +113,8 @@ void register_one(torch::Library& aten, const c10::OperatorHandle& op, DispatchK
         torch::CppFunction::makeFromBoxedFunctor(std::make_unique<CpuKernelAsIs>(cpu_key));
     aten.impl(name.c_str(), torch::dispatch(npu_key, std::move(kernel)));
   } else if (on_engine || (dense && listed(kDeviceAwareComposites, name))) {
-    const bool wants_contiguous =
-        schema.name() == "aten::sort" || name == "aten::native_group_norm";
-    const Prepare prepare = wants_contiguous ? &make_input_contiguous : nullptr;
+    const bool wants_contiguous = schema.name() == "aten::sort" || listed(kWantingContiguous, name);
+    const Prepare prepare = wants_contiguous ? &make_inputs_contiguous : nullptr;
     std::optional<torch::CppFunction> kernel = dense ? make_unboxed_forwarder(op) : std::nullopt;
     if (!kernel) kernel = torch::CppFunction::makeFromBoxedKernel(make_forwarder(npu_key, prepare));
     aten.impl(name.c_str(), torch::dispatch(npu_key, std::move(*kernel)));
