@@ -36,7 +36,7 @@ if(ANYNPU_CUDA)
   if(CMAKE_CUDA_COMPILER)
     # Machine code for Hopper, and PTX that the driver compiles for any GPU from Ampere on.
     if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-      set(CMAKE_CUDA_ARCHITECTURES 80-virtual 90-real)
+      set(CMAKE_CUDA_ARCHITECTURES 80-virtual 90a-real)
     endif()
     enable_language(CUDA)
     add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--fmad=false>")

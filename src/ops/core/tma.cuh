@@ -1,0 +1,133 @@
+#pragma once
+
+#include <cuda.h>
+
+#include <array>
+#include <cstdint>
+
+#include "ops/core/grid.cuh"
+
+// Hopper's tensor copy engine, and the barriers in shared memory that pace it.
+//
+// A tile lies in shared memory as panels, each 64 16-bit columns wide and aligned to 1,024 bytes.
+// Within a panel's rows of 128 bytes, the 16-byte piece p of row r is in place p ^ (r % 8).
+namespace anynpu::ops::hopper {
+
+inline constexpr int kPanelColumns = 64;
+inline constexpr int kPanelRowBytes = 128;
+inline constexpr int kPanelAlignment = 1024;
+
+// For copies of `rows` rows of one panel, from 16-bit elements. The innermost axis comes first, and
+// `strides` are those of the others, in elements. What lies outside the sizes reads as zero.
+CUtensorMap panel_map(const void* data, const std::array<int64_t, 4>& sizes,
+                      const std::array<int64_t, 3>& strides, int rows);
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Orders this thread's ordinary writes to shared memory before the copy engine and tensor cores.
+__device__ inline void publish_shared_writes() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// A phase ends when all arrivals and all announced bytes are in.
+class Barrier {
+ public:
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
+                 : "memory");
+  }
+
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  __device__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // For the end of the latest phase with this parity. On a new barrier, parity 1 has ended.
+  __device__ void wait(uint32_t parity) {
+    asm volatile(
+        "{\n"
+        ".reg .pred ended;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
+        "@!ended bra again;\n"
+        "}" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  __device__ uint32_t address() const { return shared_address(&state_); }
+
+ private:
+  uint64_t state_;
+};
+
+// The barriers of buffers that a producer fills and consumers drain, in turn. Each side counts its
+// turns from 0.
+template <int kStages>
+struct Ring {
+  Barrier full[kStages];
+  Barrier empty[kStages];
+
+  static __device__ uint32_t stage(uint32_t turn) { return turn % kStages; }
+
+  __device__ void init(int consumer_warps) {
+    for (int i = 0; i < kStages; ++i) {
+      full[i].init(1);
+      empty[i].init(consumer_warps);
+    }
+  }
+
+  // Waits until the turn's buffer is free. The producer then arrives at the result.
+  __device__ Barrier& acquire(uint32_t turn) {
+    empty[stage(turn)].wait(~(turn / kStages) & 1);
+    return full[stage(turn)];
+  }
+
+  __device__ void await(uint32_t turn) { full[stage(turn)].wait(turn / kStages & 1); }
+
+  // By a whole warp, all of whose lanes are done with the buffer.
+  __device__ void release(uint32_t turn) {
+    if (lane_id() == 0) empty[stage(turn)].arrive();
+  }
+};
+
+template <int kRows, int kColumns>
+struct alignas(kPanelAlignment) SharedTile {
+  static constexpr int kPanels = kColumns / kPanelColumns;
+  static constexpr int kPanelBytes = kRows * kPanelRowBytes;
+
+  uint4 pieces[kPanels][kRows][kPanelRowBytes / sizeof(uint4)];
+
+  // By one thread, which thereby arrives at `done`. The map must be a __grid_constant__.
+  __device__ void load(const CUtensorMap& map, int row, int axis2, int axis3, Barrier& done) {
+    done.arrive_expecting(sizeof(pieces));
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      asm volatile(
+          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+          "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(pieces[panel])),
+          "l"(&map), "r"(panel * kPanelColumns), "r"(row), "r"(axis2), "r"(axis3),
+          "r"(done.address())
+          : "memory");
+    }
+  }
+
+  // By a whole warp.
+  __device__ void clear_from(int row) {
+    constexpr int kPieces = kPanelRowBytes / sizeof(uint4);
+#pragma unroll 1
+    for (int i = row * kPieces + lane_id(); i < kRows * kPieces; i += kWarpSize) {
+      for (auto& panel : pieces) panel[i / kPieces][i % kPieces] = {};
+    }
+    publish_shared_writes();
+    __syncwarp();
+  }
+};
+
+}  // namespace anynpu::ops::hopper
