@@ -117,5 +117,5 @@ def test_equal_scores(level, masked, dtype):
     query, key, value = operands(dtype, keys=1000)
     masks = {"atten_mask": torch.zeros(TOKENS, 1000, dtype=torch.bool).npu()} if masked else {}
     maxima, sums = statistics(query.fill_(level), key.fill_(0.5), value, **masks)
-    assert math.isclose(maxima.max(), 32 * level * SCALE, rel_tol=1e-6, abs_tol=5e-5)
+    assert math.isclose(maxima.max(), 32 * level * SCALE, rel_tol=1e-6, abs_tol=1e-7)
     assert math.isclose(sums.min(), 1000, rel_tol=1e-4)

@@ -130,6 +130,16 @@ def test_results_of_our_own_operators_and_their_caches_are_writes(found):
     assert found.ids() == ["stream-race"] * 2
 
 
+def test_attention_reads_its_inputs_and_writes_its_statistics(found):
+    query, key = (ready(1, 2, 8, 64).half() for _ in "qk")
+    torch.npu.synchronize()
+    with torch.npu.stream(torch.npu.Stream()):
+        maxima = torch_npu.npu_fusion_attention(query, key, key, 2, "BNSD")[1]
+    key.zero_(), maxima.sum()
+    torch.npu.synchronize()
+    assert found.ids() == ["stream-race"] * 2
+
+
 def test_a_copy_between_devices_orders_their_current_streams(found):
     y = (torch.ones(8, device="npu:0") + 1).to("npu:1") * 2
     assert not found

@@ -48,7 +48,7 @@ namespace anynpu::ops::simd::baseline {
 #define ANYNPU_SIMD_END ANYNPU_PRAGMA(GCC pop_options)
 #endif
 
-ANYNPU_SIMD_BEGIN("avx2,f16c")
+ANYNPU_SIMD_BEGIN("avx2,f16c,fma")
 namespace anynpu::ops::simd::avx2 {
 #define ANYNPU_SIMD_LANES 8
 #include "ops/simd/vector.inc"

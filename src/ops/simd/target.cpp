@@ -10,7 +10,7 @@ namespace {
 Target supported() {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512f")) return Target::kAvx512;
-  if (__builtin_cpu_supports("avx2")) return Target::kAvx2;  // Each such CPU also has F16C.
+  if (__builtin_cpu_supports("avx2")) return Target::kAvx2;  // Each such CPU has F16C and FMA.
 #endif
   return Target::kBaseline;
 }

@@ -30,6 +30,7 @@ inline void store_halves_uncached(Float16* aligned, Floats values) {
   _mm256_stream_si256(reinterpret_cast<__m256i*>(aligned),
                       _mm512_maskz_cvtps_ph(0xFFFF, values, _MM_FROUND_TO_NEAREST_INT));
 }
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
 #elif ANYNPU_SIMD_LANES == 8
 
@@ -55,6 +56,7 @@ inline void store_halves_uncached(Float16* aligned, Floats values) {
   _mm_stream_si128(reinterpret_cast<__m128i*>(aligned),
                    _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
 #else
 
@@ -92,6 +94,14 @@ inline void store_uncached(void* aligned, Words words) {
 #endif
 }
 inline void store_halves_uncached(Float16* aligned, Floats values) { store(aligned, values); }
+// Rounded once where the target can, so not for results that must agree to the bit.
+inline Floats multiply_add(Floats a, Floats b, Floats c) {
+#ifdef __aarch64__
+  return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
+#else
+  return a * b + c;
+#endif
+}
 
 #endif
 

@@ -1,6 +1,7 @@
 #include "torch/npu_ops/attention/core.h"
 
 #include <ATen/ops/bmm.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros_like.h>
@@ -13,6 +14,12 @@
 
 namespace anynpu::backend::attention {
 namespace {
+
+// With fewer rows, FlashAttention is faster: it spreads a row's keys over the GPU.
+constexpr int64_t kMinOnePassRows = 512;
+
+// In elements.
+int64_t head_alignment() { return engine_kind() == EngineKind::kHost ? 1 : 8; }
 
 // The part of these rows of the tile that the band touches.
 std::optional<Tile> visible_part(Tile tile, Range rows) {
@@ -232,6 +239,25 @@ Gradients fused_backward(const Problem& problem, const std::vector<Tile>& tiles,
   return grads;
 }
 
+Result forward_without_sink(const Problem& problem) {
+  const std::vector<Tile> tiles = tiles_of(problem);
+  const bool in_one_pass = one_pass::takes(problem, tiles);
+  const auto is_long = [](const Tile& tile) { return tile.rows.size >= kMinOnePassRows; };
+  const bool long_on_gpu =
+      engine_kind() == EngineKind::kCuda && std::ranges::any_of(tiles, is_long);
+  if (in_one_pass && (problem.needs_true_max || long_on_gpu)) {
+    return one_pass::forward(problem, tiles);
+  }
+  if (const auto plan = fused::plan(problem, tiles, /*for_backward=*/false)) {
+    return fused_forward(problem, tiles, *plan);
+  }
+  if (in_one_pass) return one_pass::forward(problem, tiles);
+
+  Result result = without_keys(problem);
+  Blockwise(problem).forward(blocks_of(tiles, problem.query.size(1)), result);
+  return result;
+}
+
 at::Tensor sink_of(const Problem& problem) { return problem.sink.to(at::kFloat).view({-1, 1}); }
 
 // The sink takes its share of each row's weight.
@@ -242,6 +268,7 @@ void add_sink(const Problem& problem, Result& result) {
   const at::Tensor sum = sink.sub(max).exp_().add_(keys);
   result.out.mul_(keys.div_(sum).unsqueeze(-1));
   result.statistics = {max, sum};
+  result.copies = {};
 }
 
 }  // namespace
@@ -259,15 +286,25 @@ void Tile::hide(const at::Tensor& scores, const at::Tensor& hidden) const {
   if (cut_below()) scores.masked_fill_(all().tril_(band.low - 1), -kInfinity);
 }
 
-Result forward(const Problem& problem) {
-  const std::vector<Tile> tiles = tiles_of(problem);
-  Result result;
-  if (const auto plan = fused::plan(problem, tiles, /*for_backward=*/false)) {
-    result = fused_forward(problem, tiles, *plan);
-  } else {
-    result = without_keys(problem);
-    Blockwise(problem).forward(blocks_of(tiles, problem.query.size(1)), result);
+int64_t aligned_head_size(int64_t size) {
+  return (size + head_alignment() - 1) / head_alignment() * head_alignment();
+}
+
+at::Tensor prepared(const at::Tensor& heads, int64_t size) {
+  if (heads.size(3) != size) {
+    return at::constant_pad_nd(heads, {0, size - heads.size(3)}).contiguous();
   }
+  const int64_t alignment = head_alignment();
+  const auto address = reinterpret_cast<intptr_t>(heads.const_data_ptr());
+  const bool fit = heads.stride(3) == 1 && address / heads.element_size() % alignment == 0 &&
+                   std::ranges::all_of(heads.strides().slice(0, 3), [&](int64_t stride) {
+                     return stride > 0 && stride % alignment == 0;
+                   });
+  return fit ? heads : heads.clone(at::MemoryFormat::Contiguous);
+}
+
+Result forward(const Problem& problem) {
+  Result result = forward_without_sink(problem);
   if (problem.sink.defined()) add_sink(problem, result);
   return result;
 }

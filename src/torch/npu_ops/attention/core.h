@@ -63,6 +63,7 @@ struct Problem {
 
   // Otherwise Statistics::max may be any value that gives the right logsumexp, which can cost less.
   bool needs_true_max = false;
+  bool wants_copies = false;  // See Result::copies.
 };
 
 // The softmax of a row is exp(score - max) / sum. Both are float32 [B, N, Sq]. A row without keys
@@ -77,6 +78,8 @@ struct Statistics {
 struct Result {
   at::Tensor out;  // [B, N, Sq, Dv], with any strides.
   Statistics statistics;
+  // If they are wanted and come for free: the same as contiguous [B, N, Sq, 8], 8 times each value.
+  Statistics copies;
 };
 
 struct Gradients {

@@ -16,8 +16,6 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/ones_like.h>
 
-#include <cmath>
-
 #include "runtime/devices.h"
 #include "torch/maybe_tensor.h"
 #include "torch/npu_ops/attention/tile.h"
@@ -25,14 +23,13 @@
 namespace anynpu::backend::attention::fused {
 namespace {
 
-constexpr int64_t kAlignment = 8;  // In elements.
 constexpr int64_t kMaxGpuHeadSize = 256;
 constexpr int64_t kMaxCudnnHeadSize = 128;
 // cuDNN compiles a kernel for each new shape, which only long sequences pay back.
 constexpr int64_t kMinCudnnRows = 512;
 // These kernels give only the logsumexp. That of scores this many times as large is, once divided
 // again, within log(keys) / kSharpening of their maximum.
-constexpr double kSharpening = 0x1p18;
+constexpr double kSharpening = 0x1p32;
 
 // The kernels want one head size for keys and values. Padding with zeros changes no score.
 int64_t head_size_for(const Problem& problem) {
@@ -40,20 +37,7 @@ int64_t head_size_for(const Problem& problem) {
   if (engine_kind() == EngineKind::kHost) return size;
   // Some GPUs have no backward kernel for the sizes in between.
   if (size > 192) return std::max(size, kMaxGpuHeadSize);
-  return (size + kAlignment - 1) / kAlignment * kAlignment;
-}
-
-// Heads of `size` elements, each of them contiguous and, on a GPU, aligned.
-at::Tensor prepared(const at::Tensor& heads, int64_t size) {
-  if (heads.size(3) != size) {
-    return at::constant_pad_nd(heads, {0, size - heads.size(3)}).contiguous();
-  }
-  const int64_t alignment = engine_kind() == EngineKind::kHost ? 1 : kAlignment;
-  const bool fit = heads.stride(3) == 1 && heads.storage_offset() % alignment == 0 &&
-                   std::ranges::all_of(heads.strides().slice(0, 3), [&](int64_t stride) {
-                     return stride > 0 && stride % alignment == 0;
-                   });
-  return fit ? heads : heads.clone(at::MemoryFormat::Contiguous);
+  return aligned_head_size(size);
 }
 
 struct Operands {
@@ -286,14 +270,6 @@ Gradients tile_backward(Kernel kernel, const Operands& x, const Tile& tile, cons
   return {a.query.add(b.query), at::cat({a.key, b.key}, 2), at::cat({a.value, b.value}, 2)};
 }
 
-// `max` is kept within the bounds of any row's maximum, also where sharpening has overflowed.
-Statistics split_logsumexp(const at::Tensor& logsumexp, at::Tensor max, int64_t keys) {
-  const at::Tensor least = logsumexp.sub(std::log(static_cast<double>(keys)));
-  max = max.where(max.le(logsumexp), logsumexp);  // Not fmin, which a chip rule reports.
-  max = max.where(max.ge(least), least);
-  return {max, logsumexp.sub(max).exp_()};
-}
-
 // cuDNN is the fastest where scaled_dot_product_attention would pick it.
 bool suits_cudnn(const Problem& problem, const Tile& tile) {
   const int64_t size = problem.query.size(3);
@@ -334,7 +310,10 @@ std::optional<Kernel> choose_kernel(const Problem& problem, std::span<const Tile
   if (masked) return Kernel::kEfficient;
 
   if (problem.query.scalar_type() != at::kFloat) {
-    if (tiles.size() == 1 && suits_cudnn(problem, tiles.front())) return Kernel::kCudnn;
+    // Nothing says that cuDNN's exponentials bear a sharpened scale.
+    if (tiles.size() == 1 && !problem.needs_true_max && suits_cudnn(problem, tiles.front())) {
+      return Kernel::kCudnn;
+    }
     const auto has_window = [](const Tile& tile) { return window_of({&tile, 1}).has_value(); };
     if (std::ranges::all_of(tiles, has_window)) return Kernel::kFlash;
   }
@@ -365,7 +344,11 @@ Result forward(Kernel kernel, const Problem& problem, const Tile& span,
   Statistics statistics;
   if (problem.needs_true_max) {
     x.scale *= kSharpening;
-    statistics = split_logsumexp(logsumexp, run().logsumexp.div(kSharpening), span.keys.size);
+    const at::Tensor sharp = run().logsumexp.div(kSharpening);
+    // The logsumexp is the answer in a hidden row, and for scores large enough to overflow.
+    const at::Tensor max =
+        sharp.where(sharp.le(logsumexp).logical_and_(sharp.isfinite()), logsumexp);
+    statistics = {max, logsumexp.sub(max).exp_()};
   } else {
     statistics = {logsumexp, at::ones_like(logsumexp)};
   }

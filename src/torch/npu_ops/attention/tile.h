@@ -5,7 +5,7 @@
 
 #include "torch/npu_ops/attention/core.h"
 
-// How the core divides a problem, and hands the parts to PyTorch's kernels.
+// How the core divides a problem, and hands the parts to kernels.
 namespace anynpu::backend::attention {
 
 // A rectangle of one Sequence's scores, in which every row and every key is inside the band.
@@ -39,7 +39,20 @@ struct Tile : Sequence {
   }
 };
 
-// The engine's flash and memory-efficient kernels. They compute one tile, or on a GPU several
+// The least head size from `size` on that the engine's kernels take.
+int64_t aligned_head_size(int64_t size);
+// Heads padded with zeros to `size` elements, each of them contiguous and, on a GPU, aligned.
+at::Tensor prepared(const at::Tensor& heads, int64_t size);
+
+// Our own forward kernel, on the host and on Hopper. The result covers the whole problem.
+namespace one_pass {
+
+bool takes(const Problem& problem, std::span<const Tile> tiles);
+Result forward(const Problem& problem, std::span<const Tile> tiles);
+
+}  // namespace one_pass
+
+// PyTorch's flash and memory-efficient kernels. They compute one tile, or on a GPU several
 // that follow each other along the tokens. The results cover just those tiles.
 namespace fused {
 

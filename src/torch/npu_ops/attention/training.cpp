@@ -232,9 +232,12 @@ void fusion_attention(const c10::OperatorHandle& op, Stack* stack) {
   }
 
   problem.needs_true_max = true;
+  problem.wants_copies = !training.layout.packed();
   const Result result = forward(problem);
-  const at::Tensor max = training.statistics->write(result.statistics.max);
-  const at::Tensor sum = training.statistics->write(result.statistics.sum);
+  const auto [max, sum] = result.copies.max.defined()
+                              ? result.copies
+                              : Statistics{training.statistics->write(result.statistics.max),
+                                           training.statistics->write(result.statistics.sum)};
   torch::jit::push(*stack, training.layout.restore(result.out), max, sum, query.new_empty({0}),
                    seed, offset, training.scores);
 }

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+#include "ops/core/dtype.h"
+#include "runtime/export.h"
+#include "runtime/stream.h"
+
+namespace anynpu::ops {
+
+// softmax(scale * query @ key^T) @ value, with each row's maximum score and its sum of
+// exp(score - maximum), in one pass. A row whose scores are all -inf gets zeros, -FLT_MAX and
+// FLT_MAX. Rows outside the segments are not written.
+struct AttentionForward {
+  static constexpr std::string_view kName = "AttentionForward";
+  static constexpr int kMaxSegments = 96;  // They travel among a CUDA kernel's parameters.
+  static constexpr int64_t kMaxExtent = 1 << 29;
+  static constexpr int kCopies = 8;
+
+  // [items, heads, tokens, size], whose last axis is contiguous. Strides are in elements.
+  struct Heads {
+    void* data;
+    int64_t item_stride, head_stride, token_stride;
+    int32_t heads, tokens, size;
+
+    template <class T>
+    T* token(int64_t item, int64_t head, int64_t index) const {
+      return static_cast<T*>(data) + item * item_stride + head * head_stride + index * token_stride;
+    }
+  };
+
+  // In each of some items, some rows and their keys. Counting both from the segment's start, row i
+  // sees key j if `low <= j - i <= high`. Every row sees a key; -rows <= low and high <= keys.
+  struct Segment {
+    int32_t first_item, items;
+    int32_t first_row, rows;
+    int32_t first_key, keys;
+    int32_t low, high;
+  };
+
+  DType dtype;
+  int32_t items;
+  Heads query, key, value, out;
+  float scale;  // Positive.
+
+  // Contiguous [items, heads, rows], or with a last axis of kCopies equal values.
+  float* max;
+  float* sum;
+  bool with_copies;
+
+  // Host only, optional, and for one segment: nonzero hides a key. It starts at the segment's
+  // corner.
+  const uint8_t* hidden;
+  std::array<int64_t, 4> hidden_strides;  // Of items, heads, rows and keys.
+
+  int32_t* counter;  // GPU only: one word of scratch memory.
+
+  int32_t segment_count;
+  std::array<Segment, kMaxSegments> segments;  // Best with the longest first.
+};
+
+ANYNPU_API void run_on_host(const AttentionForward& forward);
+
+// Whether the stream's GPU runs the CUDA form. That takes 16-bit heads of up to 256 elements, whose
+// sizes, strides and addresses are positive multiples of 16 bytes.
+ANYNPU_API bool has_cuda_attention(Stream& stream);
+
+// How that question reaches the CUDA library. It is answered at once, and launches nothing.
+struct AttentionProbe {
+  static constexpr std::string_view kName = "AttentionProbe";
+  bool* answer;
+};
+
+}  // namespace anynpu::ops

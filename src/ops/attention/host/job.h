@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <new>
+
+#include "ops/attention/forward.h"
+
+namespace anynpu::ops::attention {
+
+inline constexpr int64_t kJobRows = 192;  // Whole strips on every SIMD target.
+inline constexpr int64_t kBlockKeys = 64;
+inline constexpr int64_t kGroup =
+    4;  // The keys, or columns of values, that a product takes at once.
+
+// Up to kJobRows rows of one head. `item` and `row` count from the segment's start.
+struct HostJob {
+  const AttentionForward::Segment* segment;
+  int64_t item, head, row, rows;
+};
+
+// One thread's float32 copies, which stay in its cache.
+class Workspace {
+ public:
+  explicit Workspace(const AttentionForward& attention)
+      : value_size((attention.value.size + kGroup - 1) / kGroup * kGroup),
+        queries(kJobRows * attention.key.size),
+        outputs(kJobRows * value_size),
+        keys(kBlockKeys * attention.key.size),
+        values(kBlockKeys * value_size),
+        scores(kBlockKeys * kJobRows),
+        max(kJobRows),
+        sum(kJobRows) {}
+
+  class Buffer {
+   public:
+    explicit Buffer(int64_t count) : data_(new (kAlignment) float[count]) {}
+    Buffer(const Buffer&) = delete;
+    Buffer& operator=(const Buffer&) = delete;
+    ~Buffer() { ::operator delete[](data_, kAlignment); }
+
+    float* at(int64_t index) const { return data_ + index; }
+
+   private:
+    static constexpr std::align_val_t kAlignment{64};
+    float* data_;
+  };
+
+  int64_t value_size;
+  Buffer queries, outputs, keys, values, scores, max, sum;
+};
+
+}  // namespace anynpu::ops::attention
