@@ -191,7 +191,8 @@ def test_sparse_tensors_survive(zipped, map_location, device):
         name: tensor.to("npu:1").requires_grad_(name == "coo") for name, tensor in forms.items()
     }
     file = saved(ours, _use_new_zipfile_serialization=zipped)
-    loaded = torch.load(file, map_location, weights_only=zipped)
+    with torch.sparse.check_sparse_tensor_invariants():
+        loaded = torch.load(file, map_location, weights_only=zipped)
     for name, tensor in loaded.items():
         assert (tensor.device, tensor.layout) == (torch.device(device), forms[name].layout)
         assert tensor.detach().cpu().to_dense().equal(forms[name].to_dense())

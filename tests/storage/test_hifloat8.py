@@ -198,6 +198,11 @@ def test_writes_that_resize_or_that_schemas_hide_arrive():
     torch_npu.npu_scatter_nd_update_(table, rows, torch.full((1, 3), 17.0, device="npu"))
     assert table[2].tolist() == [16] * 3
 
+    query, key = (HiFloat8Tensor.to_hifloat8(torch.ones(1, 2, 1, 128).half()) for _ in range(2))
+    cos = torch.full_like(query, 2)
+    torch_npu.npu_apply_rotary_pos_emb(query, key, cos, cos * 0)
+    assert (query == 2).all() and (key == 2).all()
+
 
 def test_codes_are_shared_only_as_codes():
     x = torch.randn(4, 2)
@@ -216,6 +221,15 @@ def test_codes_are_shared_only_as_codes():
     ):
         with pytest.raises(RuntimeError, match="only with its own kind"):
             alias()
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_saved_views_still_share_their_codes(zipped):
+    ours = HiFloat8Tensor.to_hifloat8(torch.ones(2, 2))
+    torch.save([ours, ours[1]], file := io.BytesIO(), _use_new_zipfile_serialization=zipped)
+    whole, row = torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=False)
+    whole.mul_(2)
+    assert row.tolist() == [2, 2]
 
 
 def test_a_saved_parameter_stays_one():

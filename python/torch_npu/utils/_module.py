@@ -26,7 +26,7 @@ def cast_weight(self: torch.nn.Module, device: Any) -> None:
 
 def _install() -> None:
     _data_parallel.install()
-    lazy: Any = torch.nn.parameter.UninitializedTensorMixin
+    lazy: Any = torch.nn.parameter.UninitializedTensorMixin  # type: ignore[attr-defined]
     Patch("Lazy modules refuse every tensor method that is not on a list.").add(
         lazy._allowed_methods,
         [torch.Tensor.npu],  # type: ignore[attr-defined]

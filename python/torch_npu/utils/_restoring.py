@@ -22,7 +22,9 @@ def moved(tensor: Tensor, place: Any) -> Tensor:
     The loader of non-zip files fills storages only at the end, so it is given the new one to fill.
     """
     old = tensor.untyped_storage()
-    new = place(old)
+    new = vars(old)["_moved_to"] if "_moved_to" in vars(old) else place(old)
+    if new is not old:
+        vars(old)["_moved_to"] = new  # For its other views.
     for typed in loader().get("deserialized_objects", {}).values():
         if getattr(typed, "_untyped_storage", None) is old:
             typed._untyped_storage = new

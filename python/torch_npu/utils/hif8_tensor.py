@@ -204,7 +204,11 @@ class _HiFloat8Tensor(Tensor):
         plain_args, plain_kwargs = tree_map_only(cls, lambda t: values[id(t)], (args, kwargs))
         result = op(*plain_args, **plain_kwargs)
 
-        for tensor in written:
+        # Some of Ascend's schemas hide a write, whose target they return.
+        if op.namespace in ("npu", "atb"):
+            returned = {t.untyped_storage() for t in tree_leaves(result) if isinstance(t, Tensor)}
+            written += [t for key, t in ours.items() if values[key].untyped_storage() in returned]
+        for tensor in {id(tensor): tensor for tensor in written}.values():
             codes = _encode(values[id(tensor)])
             if codes.shape != tensor.shape:  # An out= argument that was resized.
                 tensor._take_codes(tensor._data.resize_(codes.shape))

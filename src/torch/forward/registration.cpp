@@ -21,6 +21,7 @@ constexpr auto kDeviceAwareComposites = std::to_array<std::string_view>({
     "aten::convolution_backward",
     "aten::conj_physical_",
     "aten::mode.values",
+    "aten::_validate_sparse_coo_tensor_args",
 });
 
 // Operators whose CPU kernels only read or rearrange metadata, or call other operators.
