@@ -3,9 +3,12 @@
 #include <torch/csrc/DynamicTypes.h>
 #include <torch/csrc/Event.h>
 
+#include <cstring>
+
 #include "python/bindings.h"
 #include "runtime/error.h"
 #include "runtime/shared_event.h"
+#include "runtime/stream_registry.h"
 #include "torch/graph/events.h"
 
 namespace anynpu::python {
@@ -25,6 +28,19 @@ c10::Event& event_of(py::handle object) {
   return *event;
 }
 
+template <class T>
+py::bytes packed(const T& value) {
+  return {reinterpret_cast<const char*>(&value), sizeof(value)};
+}
+
+BlockReference reference_of(const std::string& bytes) {
+  BlockReference reference{};
+  if (bytes.size() != sizeof(reference))
+    throw py::value_error("expected a handle from _share_npu_");
+  std::memcpy(&reference, bytes.data(), sizeof(reference));
+  return reference;
+}
+
 }  // namespace
 
 void bind_sharing(py::module_& module) {
@@ -36,6 +52,25 @@ void bind_sharing(py::module_& module) {
   });
   module.def("_take_bytes", [](py::handle storage, py::handle donor) {
     backend::take_bytes(storage_of(storage), storage_of(donor));
+  });
+
+  module.def("_send_bytes", [](py::handle object) {
+    const c10::Storage storage = storage_of(object);
+    const BlockReference sent = [&] {
+      const py::gil_scoped_release without_gil;
+      return backend::send_bytes(storage);
+    }();
+    return py::make_tuple(packed(sent.file), sent.address, packed(sent), sent.ticket);
+  });
+  module.def("_receive_bytes", [](py::handle storage, const std::string& reference) {
+    backend::receive_bytes(storage_of(storage), reference_of(reference));
+  });
+  module.def("_decline_bytes",
+             [](const std::string& reference) { decline_block(reference_of(reference)); });
+  module.def("_collect_sent_bytes", &collect_shared_blocks);
+  module.def("_fail_at_next_wait", [](int device, const std::string& message) {
+    post_fault(new_launch(default_stream(device).lineage().source()),
+               {ErrorDomain::kPta, ErrorCode::kUnavailable, message});
   });
 
   module.def("_share_event", [](py::handle event, int device, const std::string& handle) {

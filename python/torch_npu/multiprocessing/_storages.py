@@ -1,8 +1,4 @@
-"""The methods that show a storage's bytes to another process, over PyTorch's own sharing.
-
-The cuda engine uses CUDA IPC. The host engine moves the bytes to a reference-counted segment of
-shared memory, as the `file_system` strategy does for CPU tensors.
-"""
+"""The methods that show a storage's bytes to another process. The bytes stay where they are."""
 
 import threading
 from typing import Any
@@ -14,8 +10,7 @@ from torch_npu import _C
 from torch_npu._patches import Patch
 from torch_npu.utils._error_code import ErrCode, pta_error
 
-_Stock: Any = UntypedStorage  # The annotations of its private methods are wrong.
-_moving = threading.Lock()
+_sending = threading.Lock()
 
 
 def share(storage: Any) -> tuple[Any, ...]:
@@ -29,14 +24,13 @@ def share(storage: Any) -> tuple[Any, ...]:
     device, size = storage.device.index, storage.nbytes()
     if size == 0:
         return device, None, 0, 0, None, 0, None, False
-    _C._synchronize(device)  # Queues call this on a thread of their own, which has other streams.
+    _check_owned(storage)
+    _finish_work(device)
     if _C._engine_name() == "cuda":
-        _check_owned(storage)
         return device, *_C._engine_alias(storage)._share_cuda_()[1:]
-    segment = _segment_of(storage)
-    manager, name, _ = segment._share_filename_cpu_()
-    segment._shared_incref()
-    return device, name, size, 0, (manager, name), size, None, False
+    with _sending:
+        handle, offset, counter, counter_offset = _C._send_bytes(storage)
+    return device, handle, size, offset, counter, counter_offset, None, False
 
 
 def open_shared(
@@ -55,10 +49,9 @@ def open_shared(
         donor = UntypedStorage._new_shared_cuda(
             gpu, handle, size, offset, counter, counter_offset, event, event_sync_required
         )
+        _C._take_bytes(storage, donor)
     else:
-        donor = _Stock._new_shared_filename_cpu(*counter, size)
-        donor._shared_decref()
-    _C._take_bytes(storage, donor)
+        _C._receive_bytes(storage, counter)
     return storage
 
 
@@ -67,7 +60,7 @@ def release(counter: Any, counter_offset: int) -> None:
     if _C._engine_name() == "cuda":
         UntypedStorage._release_ipc_counter_cuda(counter, counter_offset)
     else:
-        _Stock._new_shared_filename_cpu(*counter, counter_offset)._shared_decref()
+        _C._decline_bytes(counter)
 
 
 def _check_owned(storage: UntypedStorage) -> None:
@@ -78,17 +71,14 @@ def _check_owned(storage: UntypedStorage) -> None:
         )
 
 
-def _segment_of(storage: Any) -> Any:
-    """A second mapping of the storage's bytes, which move to shared memory at the first call."""
-    with _moving:
-        address, segment = getattr(storage, "_npu_segment", (None, None))
-        if address != storage.data_ptr() or _C._owns_bytes(storage):
-            _check_owned(storage)
-            segment = UntypedStorage._new_using_filename_cpu(storage.nbytes()).copy_(storage)
-            mapping = UntypedStorage._new_shared_filename_cpu(*segment._share_filename_cpu_())
-            _C._take_bytes(storage, mapping)
-            storage._npu_segment = storage.data_ptr(), segment
-        return segment
+def _finish_work(device: int) -> None:
+    """Of all streams: a queue sends on a thread of its own, which has other current streams."""
+    try:
+        _C._synchronize(device)
+    except RuntimeError as error:
+        if threading.current_thread().daemon:  # A queue's thread prints an error and goes on.
+            _C._fail_at_next_wait(device, f"A tensor was not sent to another process: {error}")
+        raise
 
 
 def install(patch: Patch) -> None:

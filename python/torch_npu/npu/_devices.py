@@ -175,6 +175,7 @@ def is_bf16_supported(including_emulation: bool = True) -> bool:
 
 
 def ipc_collect() -> None:
-    """Frees the memory of sent tensors that no process uses any more. The host does so at once."""
+    """Frees the memory of sent tensors that no process uses any more."""
+    _C._collect_sent_bytes()
     if _C._engine_name() == "cuda" and _C._npu_hasPrimaryContext(0):
         torch._C._cuda_ipc_collect()

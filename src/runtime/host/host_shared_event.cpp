@@ -1,42 +1,32 @@
-// The event is two counters in a memory file. Others open that through /proc, so nothing is left
-// behind by a process that is killed.
+// The event is two counters in a memory file.
 
-#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <atomic>
-#include <cerrno>
 #include <cstring>
-#include <filesystem>
 #include <fstream>
-#include <random>
 #include <thread>
 
 #include "runtime/error.h"
 #include "runtime/exit.h"
 #include "runtime/host/host_stream.h"
+#include "runtime/host/memory_file.h"
 #include "runtime/shared_event.h"
 #include "runtime/wait.h"
 
 namespace anynpu {
 namespace {
 
-constexpr const char* kFileName = "anynpu-event-1";
 constexpr auto kPoll = std::chrono::microseconds(100);
 
 struct Counters {
-  uint64_t token;  // Tells this event from a later one under the same descriptor.
   std::atomic<uint64_t> recorded;
   std::atomic<uint64_t> completed;
   std::atomic<pid_t> recorder;
 };
 
-struct Handle {
-  uint64_t token;
-  pid_t process;
-  int descriptor;
-};
+using Handle = MemoryFile::Handle;
 
 bool is_running(pid_t process) {
   std::string status;
@@ -47,28 +37,14 @@ bool is_running(pid_t process) {
 
 class Mapping {
  public:
-  // Takes the descriptor, or the -1 of a call that failed.
-  explicit Mapping(int descriptor) : descriptor_(descriptor) {
-    void* address = MAP_FAILED;
-    if (descriptor >= 0 && ftruncate(descriptor, sizeof(Counters)) == 0) {
-      address = mmap(nullptr, sizeof(Counters), PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
-    }
-    if (address == MAP_FAILED) {
-      const std::string reason = std::system_category().message(errno);
-      if (descriptor >= 0) close(descriptor);
-      fail(ErrorCode::kSystemCall, "cannot map an interprocess event: ", reason);
-    }
-    counters_ = static_cast<Counters*>(address);
-  }
+  explicit Mapping(MemoryFile file)
+      : file_(std::move(file)), counters_(static_cast<Counters*>(file_.map(0, sizeof(Counters)))) {}
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;
-  ~Mapping() {
-    munmap(counters_, sizeof(Counters));
-    close(descriptor_);
-  }
+  ~Mapping() { munmap(counters_, sizeof(Counters)); }
 
   Counters& counters() const { return *counters_; }
-  Handle handle() const { return {counters_->token, getpid(), descriptor_}; }
+  Handle handle() const { return file_.handle(); }
 
   // Throws if the record can no longer complete.
   bool reached(uint64_t record) const {
@@ -81,33 +57,14 @@ class Mapping {
   }
 
  private:
-  int descriptor_;
-  Counters* counters_ = nullptr;
+  MemoryFile file_;
+  Counters* counters_;
 };
 
-std::shared_ptr<Mapping> create() {
-  auto mapping = std::make_shared<Mapping>(memfd_create(kFileName, MFD_CLOEXEC));
-  std::random_device random;
-  mapping->counters().token = uint64_t{random()} << 32 | random();
-  return mapping;
-}
-
-std::shared_ptr<Mapping> attach(std::string_view bytes) {
+MemoryFile attach(std::string_view bytes) {
   Handle handle{};
   std::memcpy(&handle, bytes.data(), sizeof(handle));
-  // The descriptor may name any other file by now, so it is pinned and looked at before its use.
-  const int pinned =
-      open(concat("/proc/", handle.process, "/fd/", handle.descriptor).c_str(), O_PATH | O_CLOEXEC);
-  const std::string path = concat("/proc/self/fd/", pinned);
-  std::error_code error;
-  const bool is_event =
-      std::filesystem::read_symlink(path, error).string().starts_with(concat("/memfd:", kFileName));
-  const int descriptor = is_event ? open(path.c_str(), O_RDWR | O_CLOEXEC) : -1;
-  if (pinned >= 0) close(pinned);
-  if (descriptor >= 0) {
-    auto mapping = std::make_shared<Mapping>(descriptor);
-    if (mapping->counters().token == handle.token) return mapping;
-  }
+  if (std::optional<MemoryFile> file = MemoryFile::open(handle)) return std::move(*file);
   fail(
       ErrorCode::kNotFound,
       "the handle names no interprocess event. Its process must keep the event until it is opened");
@@ -162,7 +119,8 @@ class HostSharedEvent final : public SharedEvent {
 }  // namespace
 
 std::unique_ptr<SharedEvent> make_host_shared_event(std::string_view handle) {
-  return std::make_unique<HostSharedEvent>(handle.empty() ? create() : attach(handle));
+  return std::make_unique<HostSharedEvent>(
+      std::make_shared<Mapping>(handle.empty() ? MemoryFile(sizeof(Counters)) : attach(handle)));
 }
 
 }  // namespace anynpu

@@ -16,13 +16,14 @@
 #include "runtime/error.h"
 #include "runtime/exit.h"
 #include "runtime/fork.h"
+#include "runtime/host/pause.h"
 #include "runtime/status.h"
 #include "runtime/wait.h"
 
 namespace anynpu {
 namespace {
 
-thread_local bool t_is_worker = false;
+thread_local const WorkQueue* t_worker_of = nullptr;
 thread_local WorkQueue::Place* t_innermost = nullptr;
 
 // How soon a task that only waits notices that the process exits.
@@ -47,6 +48,10 @@ std::optional<Error> run(std::string_view name, const std::function<void()>& tas
   } catch (const std::exception& error) {
     return queued_error(name, ErrorCode::kAcl, error.what());
   }
+}
+
+void rest_if_worker(const std::function<void()>& wait) {
+  t_worker_of != nullptr ? rest(*t_worker_of, wait) : wait();
 }
 
 // Signals must reach the program's own threads, where they can end a blocking call.
@@ -153,6 +158,7 @@ void WorkQueue::Place::enter(WorkQueue& queue, Ticket ticket) {
   queue_ = &queue;
   ticket_ = ticket;
   outer_ = std::exchange(t_innermost, this);
+  if (ticket != 0) sit_out_pause(queue);
 }
 
 void WorkQueue::Place::leave() {
@@ -171,7 +177,9 @@ void WorkQueue::Place::aside(const Wait& wait) {
   Place* again = t_innermost != nullptr ? holder_of(*t_innermost->queue_) : nullptr;
   give_up_all();
   wait();
-  if (again != nullptr) again->ticket_ = again->queue_->draw_and_wait();
+  if (again == nullptr) return;
+  again->ticket_ = again->queue_->draw_and_wait();
+  sit_out_pause(*again->queue_);
 }
 
 WorkQueue::WorkQueue(Stream& stream)
@@ -225,7 +233,7 @@ void WorkQueue::retain(std::shared_ptr<void> owner) {
 }
 
 void WorkQueue::work() {
-  t_is_worker = true;
+  t_worker_of = this;
   block_asynchronous_signals();
   State& state = *state_;
   std::unique_lock lock(state.mutex);
@@ -236,6 +244,7 @@ void WorkQueue::work() {
     state.busy = true;
     State::Task& task = state.tasks.begin()->second;
     lock.unlock();
+    sit_out_pause(*this);
     if (const auto error = run(task.name, task.run)) post_fault(task.launch, *error);
     collect_reports();
     task.run = nullptr;
@@ -299,8 +308,10 @@ void WorkQueue::wait_in_task(Ticket ticket) {
     return reached(ticket) || phase() == Phase::kStopped ||
            (phase() == Phase::kFinishing && !state_->busy && !state_->has_next(done_));
   };
-  while (!sleep_until(Clock::now() + kExitPoll, is_over)) {
-  }
+  rest_if_worker([&] {
+    while (!sleep_until(Clock::now() + kExitPoll, is_over)) {
+    }
+  });
 }
 
 // A task that is running must end before its code is torn down.
@@ -318,12 +329,14 @@ void WorkQueue::close() {
 
 void sleep_in_task(std::chrono::nanoseconds duration) {
   const Clock::time_point start = Clock::now();
-  for (auto left = duration; left.count() > 0 && phase() == Phase::kRunning;
-       left = duration - (Clock::now() - start)) {
-    std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(left, kExitPoll));
-  }
+  rest_if_worker([&] {
+    for (auto left = duration; left.count() > 0 && phase() == Phase::kRunning;
+         left = duration - (Clock::now() - start)) {
+      std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(left, kExitPoll));
+    }
+  });
 }
 
-bool on_worker_thread() noexcept { return t_is_worker; }
+bool on_worker_thread() noexcept { return t_worker_of != nullptr; }
 
 }  // namespace anynpu

@@ -9,6 +9,7 @@
 #include "runtime/error.h"
 #include "runtime/findings.h"
 #include "runtime/host/host_stream.h"
+#include "runtime/memory/shared_blocks.h"
 #include "runtime/rule_table.h"
 #include "runtime/stream_registry.h"
 
@@ -80,8 +81,11 @@ DeviceMemory::DeviceMemory(int device, const AllocatorConfig& config)
       config_(config),
       cache_({.allocate = [device, source = &engine()](
                               size_t bytes) { return source->allocate(device, bytes); },
-              .free = [device, source = &engine()](
-                          void* segment, size_t bytes) { source->free(device, segment, bytes); }},
+              .free =
+                  [device, source = &engine()](void* segment, size_t bytes) {
+                    unshare_segment(segment, bytes);
+                    source->free(device, segment, bytes);
+                  }},
              config_) {
   fraction_ = config_.memory_fraction;
 }
@@ -132,6 +136,7 @@ void* DeviceMemory::allocate(size_t bytes, Stream& stream) {
 
   // Queued work may hold what we need, and other devices' caches share the machine with ours.
   if (may_wait) drain_device(device_);
+  collect_shared_blocks();
   for (DeviceMemory* memory : in_use()) memory->release_cached();
   {
     const std::scoped_lock lock(mutex_);

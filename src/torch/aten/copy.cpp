@@ -17,6 +17,7 @@
 #include "torch/device/streams.h"
 #include "torch/forward/aliases.h"
 #include "torch/forward/twins.h"
+#include "torch/forward/values.h"
 #include "torch/measure/timeline.h"
 #include "torch/trace/accesses.h"
 
@@ -80,7 +81,7 @@ bool try_async_on_host(Stream& stream, const at::Tensor& device, const at::Tenso
     held = view_over(std::move(twin), host);
   } else if (upload) {
     // As a driver stages pageable memory: the caller may reuse it once we return.
-    held = turn ? view_over(host.storage(), host) : host.clone();
+    held = turn ? view_over(host.storage(), host) : snapshot(host);
   } else {
     return false;
   }

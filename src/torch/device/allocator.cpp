@@ -10,6 +10,7 @@
 #include "runtime/devices.h"
 #include "runtime/hooks.h"
 #include "runtime/memory/device_memory.h"
+#include "runtime/memory/shared_blocks.h"
 #include "runtime/stream_registry.h"
 #include "torch/device/engine_scope.h"
 #include "torch/device/registration.h"
@@ -85,6 +86,7 @@ class NpuAllocator final : public c10::DeviceAllocator {
       if (cuda_allocator().initialized()) cuda_allocator().emptyCache(pool);
       return;
     }
+    collect_shared_blocks();
     for (DeviceMemory* memory : DeviceMemory::in_use()) {
       drain_device(memory->device());
       memory->release_cached();

@@ -80,6 +80,24 @@ c10::Storage engine_alias(const c10::Storage& storage) {
   return borrow_bytes(twin.data(), twin.nbytes(), twin.device(), twin);
 }
 
+BlockReference send_bytes(const c10::Storage& storage) {
+  TORCH_INTERNAL_ASSERT(owns_bytes(storage));
+  Allocation& allocation = *allocation_of(storage.data_ptr());
+  if (!allocation.sent) {
+    allocation.sent =
+        std::make_shared<SharedBlock>(storage.data_ptr().get(), storage.nbytes(),
+                                      std::make_shared<c10::Storage>(engine_alias(storage)));
+  }
+  return allocation.sent->send();
+}
+
+void receive_bytes(const c10::Storage& storage, const BlockReference& reference) {
+  auto* mapping = new std::shared_ptr<void>(open_block(reference));
+  const auto unmap = [](void* context) { delete static_cast<std::shared_ptr<void>*>(context); };
+  take_bytes(storage, {c10::Storage::use_byte_size_t(), reference.bytes,
+                       c10::DataPtr(mapping->get(), mapping, unmap, c10::kCPU)});
+}
+
 // The donor itself will not do as a twin: letting go of a storage that Python knows needs the GIL.
 void take_bytes(const c10::Storage& storage, const c10::Storage& donor) {
   if (!storage.device().is_privateuseone() ||

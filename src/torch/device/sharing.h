@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "runtime/export.h"
+#include "runtime/memory/shared_blocks.h"
 #include "runtime/stream.h"
 
 // Bytes that several storages or processes see, and events that several processes do.
@@ -16,6 +17,10 @@ ANYNPU_API bool owns_bytes(const c10::Storage& storage);
 
 // An engine storage that keeps the twin's bytes alive, for Python to hand to PyTorch's CUDA IPC.
 ANYNPU_API c10::Storage engine_alias(const c10::Storage& storage);
+
+// The host engine's counterparts of that. The second fills a storage that is empty.
+ANYNPU_API BlockReference send_bytes(const c10::Storage& storage);
+ANYNPU_API void receive_bytes(const c10::Storage& storage, const BlockReference& reference);
 
 // Points an npu storage at the bytes of an engine storage, which is left empty. The device's
 // statistics stay as they are.

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "runtime/memory/device_memory.h"
+#include "runtime/memory/shared_blocks.h"
 #include "runtime/stream.h"
 
 // Each npu storage owns a twin: an ordinary CPU or CUDA storage over the same bytes. Kernels and
@@ -34,6 +35,7 @@ struct Allocation {
   c10::SmallVector<Stream*, 1> recorded_streams;
   bool aliased = false;  // Other storages or processes may point to these bytes: see sharing.h.
   c10::Storage whole;    // The npu storage that this one is a window on, if it is one.
+  std::shared_ptr<SharedBlock> sent;
 };
 
 // Null for memory that is not ours, such as from_blob's.

@@ -5,6 +5,8 @@
 
 #include <utility>
 
+#include "runtime/host/pause.h"
+
 // The tensors in an operator's boxed arguments and results.
 namespace anynpu::backend {
 
@@ -36,6 +38,7 @@ void map_tensors(c10::IValue& value, const Map& map) {
 
 // A CPU argument of work that runs later, by when the caller may have changed it.
 inline at::Tensor snapshot(const at::Tensor& on_cpu) {
+  const OutOfTurn writing;
   at::Tensor copy = on_cpu.clone();
   if (on_cpu.unsafeGetTensorImpl()->is_wrapped_number()) {
     copy.unsafeGetTensorImpl()->set_wrapped_number(true);

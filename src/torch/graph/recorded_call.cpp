@@ -86,6 +86,7 @@ class Rehearsal {
 Rehearsal rehearse(const c10::OperatorHandle& op, const OperatorTraits& traits, Stream& stream,
                    const Stack& arguments) {
   const EngineScope scope(stream);
+  const OutOfTurn writing;
   try {
     return {op, traits, arguments, c10::kCPU};
   } catch (const std::exception&) {
