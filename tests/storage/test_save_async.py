@@ -96,6 +96,14 @@ def test_a_later_save_wins(tmp_path, held, save, existed):
     assert list(tmp_path.iterdir()) == [path]
 
 
+def test_the_last_call_wins_where_times_cannot_be_set(tmp_path, held, monkeypatch):
+    monkeypatch.setattr(os, "utime", lambda *_, **__: None)
+    for step in range(3):
+        save_async(step, tmp_path / "file")
+    held()
+    assert torch.load(tmp_path / "file") == 2
+
+
 def test_a_save_that_comes_just_before_the_rename_wins(tmp_path, monkeypatch):
     torch.save(0, path := tmp_path / "last.pt")
     rename = _replacement._rename

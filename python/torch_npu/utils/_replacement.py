@@ -14,6 +14,8 @@ Write = Callable[[IO[bytes]], None]
 
 _AT_FDCWD, _NO_REPLACE, _EXCHANGE = -100, 1, 2
 _CLOCK_TICK_SECONDS = 0.01  # File times are no finer.
+# By this process, for file systems that do not let it date a file back.
+_last_written: dict[Path, object] = {}
 
 
 def _rename(source: Path, target: Path, how: int) -> bool:
@@ -57,12 +59,15 @@ class Replacement:
                     os.chmod(self._file, stat.S_IMODE(self._path.stat().st_mode))
                 write(file)
                 # So that a replacement that began later, in any process, takes it for older.
-                with contextlib.suppress(PermissionError):
+                with contextlib.suppress(OSError):
                     os.utime(self._file, ns=(self._began, self._began - 1))
                 os.fsync(self._file)
                 if not self._partial.exists():  # Python follows the link only with a src_dir_fd.
                     os.link(f"/proc/self/fd/{self._file}", self._partial, src_dir_fd=self._file)
-            if not self._put_in_place():
+            mine = _version(self._partial)
+            if self._put_in_place():
+                _last_written[self._path] = mine
+            else:
                 logging.getLogger("torch_npu.save_async").warning(
                     "save_async left %s alone, since it was written again after the call",
                     self._path,
@@ -83,4 +88,5 @@ class Replacement:
 
     def _is_newer(self, path: Path) -> bool:
         now = _version(path)
-        return now is not None and now != self._earlier and now[0] >= self._began
+        known = self._earlier, _last_written.get(self._path)
+        return now not in known and now is not None and now[0] >= self._began
