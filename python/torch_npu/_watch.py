@@ -60,12 +60,16 @@ def _watched(name: str, reads: bool, exposes: bool) -> Callable[..., Any]:
     @functools.wraps(method)
     def watched(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if reads:
-            _C._trace_host_read(label, self)
+            _C._trace_host_read(label, self, exposes)  # An array may be used in part.
         result = method(self, *args, **kwargs)
         if exposes:
             _C._note_exposed(self)
         return result
 
+    # After a graph break, Dynamo would try to compile this function.
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(watched.__code__, frames._FrameExecStrategy(skip, skip))
     return watched
 
 

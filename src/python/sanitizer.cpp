@@ -120,8 +120,8 @@ void bind_sanitizer(py::module_& module) {
 
   module.def("_is_tracing", &trace::active);
   module.def("_trace_launch", &trace_launch);
-  module.def("_trace_host_read", [](std::string_view name, const at::Tensor& tensor) {
-    if (trace::active()) backend::trace_host_use(name, tensor, /*writes=*/false);
+  module.def("_trace_host_read", [](std::string_view name, const at::Tensor& tensor, bool partial) {
+    if (trace::active()) backend::trace_host_use(name, tensor, /*writes=*/false, partial);
   });
   module.def("_note_exposed", &backend::note_exposed);
 

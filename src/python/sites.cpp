@@ -2,9 +2,11 @@
 
 #include <torch/csrc/autograd/graph_task.h>
 
+#include <algorithm>
 #include <array>
 #include <map>
 #include <unordered_map>
+#include <vector>
 
 #include "python/bindings.h"
 #include "runtime/host/work_queue.h"
@@ -19,7 +21,25 @@ struct Code {
   Origin origin;
   std::string file;
   std::string function;
+  mutable std::vector<std::pair<int, int>> lines =
+      {};  // Where each run of bytecode ends, and its line.
 };
+
+// Python's own search takes time in proportion to the length of the code.
+int line_of(const Code& code, const py::handle frame) {
+  static const py::handle kOffset = PyUnicode_InternFromString("f_lasti");
+  if (code.lines.empty()) {
+    std::vector<std::pair<int, int>> lines;
+    for (const py::handle run : code.keep_alive.attr("co_lines")()) {
+      const auto [begin, end, line] = run.cast<std::tuple<int, int, std::optional<int>>>();
+      lines.emplace_back(end, line.value_or(0));
+    }
+    code.lines = std::move(lines);
+  }
+  const auto run = std::ranges::upper_bound(code.lines, frame.attr(kOffset).cast<int>(), {},
+                                            &std::pair<int, int>::first);
+  return run != code.lines.end() ? run->second : 0;
+}
 
 // File names need not be UTF-8.
 std::string bytes_of(py::handle text) {
@@ -67,11 +87,11 @@ const Site* site_from(PyFrameObject* innermost) {
     auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
     const Code& code = code_of(raw);
     if (code.origin == Origin::kUser) {
-      lines[1] = {&code, PyFrame_GetLineNumber(raw)};
+      lines[1] = {&code, line_of(code, frame)};
       break;
     }
     if (code.origin == Origin::kLibrary && lines[0].first == nullptr) {
-      lines[0] = {&code, PyFrame_GetLineNumber(raw)};
+      lines[0] = {&code, line_of(code, frame)};
     }
     frame = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
   }

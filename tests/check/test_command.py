@@ -10,7 +10,8 @@ import textwrap
 import pytest
 import torch
 
-from anynpu._check import findings, page, terminal
+from anynpu._check import findings, mailbox, page, terminal
+from anynpu._check.collector import Collector
 from support import ENGINE, ROOT, run_process
 
 STORED = json.loads((ROOT / "tests/vectors/check-report-1.json").read_text())
@@ -50,6 +51,23 @@ def script(tmp_path):
         return tmp_path / "script.py"
 
     return write
+
+
+def test_the_notes_grow_with_the_findings_and_no_faster(tmp_path):
+    def bytes_posted(count):
+        (folder := tmp_path / str(count)).mkdir()
+        collector, x = Collector(folder), torch.ones(1, device="npu")
+        code = compile("torch.hypot(x, x)\n" * count, "generated.py", "exec")
+        collector.start()
+        exec(code, {"torch": torch, "x": x})
+        collector.stop()
+        notes = mailbox.Reader(folder).take()
+        groups = [group for one in notes for group in one["findings"]]
+        lines = [group["evidence"][0]["frames"][0]["line"] for group in groups]
+        assert lines == list(range(1, count + 1))
+        return len(json.dumps(groups))
+
+    assert bytes_posted(300) < 11 * bytes_posted(30)
 
 
 class Parsed(html.parser.HTMLParser):

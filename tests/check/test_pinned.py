@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from support import run_python
+from support import ENGINE, host_only, run_python
 
 READS = {
     "item": lambda t: t[0].item(),
@@ -39,6 +39,8 @@ READS = {
 
 @pytest.mark.parametrize("how", READS)
 def test_however_a_download_is_read(found, how):
+    if how == "pointer" and ENGINE == "cuda":
+        pytest.skip("CUDA's small pinned buffers share their pages")
     x = torch.ones(8, device="npu")
     early = x.to("cpu", non_blocking=True)
     READS[how](early)
@@ -78,10 +80,10 @@ def test_however_an_upload_is_overwritten(found, how):
     staging.sum(), staging.tolist(), staging.numpy().sum()
     assert not found
     WRITES[how](staging)
+    torch.npu.current_stream().record_event().synchronize()
     assert set(found.ids()) == {"pending-upload"} and "event.synchronize()" in found[0]["remedy"]
 
     found.clear()
-    torch.npu.current_stream().record_event().synchronize()
     WRITES[how](staging)
     assert not found
 
@@ -94,8 +96,10 @@ def test_an_array_made_beforehand_is_watched(found, tmp_path, elements, on_side_
     with torch.npu.stream(torch.npu.Stream() if on_side_stream else None):
         x = staging.to("npu", non_blocking=True)
         array[:] = 1
-        assert found.ids() == ["pending-upload"]
         torch.npu.synchronize()
+        assert found.ids() == ["pending-upload"]
+        if ENGINE == "cuda" and elements == 8:  # Its page is shared.
+            return
         staging.copy_(x.fill_(2), non_blocking=True)
         array.sum()
         assert found.ids() == ["pending-upload", "pending-download"]
@@ -117,6 +121,81 @@ def test_double_buffering_in_one_block_is_clean(found, through_numpy):
         total += slots[step % 2].to("npu", non_blocking=True)
         events[step % 2].record()
     assert total[0].item() == 15 and not found
+
+
+@pytest.mark.parametrize("elements", [256, 1000, 5000])
+def test_system_calls_may_use_what_is_not_pending(found, tmp_path, elements):
+    rows, neighbour = torch.zeros(3, elements).pin_memory(), torch.zeros(8).pin_memory()
+    array, x = rows.numpy(), torch.ones(elements, device="npu")
+    rows[1].copy_(x, non_blocking=True)
+    x.copy_(rows[2], non_blocking=True)
+    with open(tmp_path / "file", "w+b", buffering=0) as file:
+        for part in (array[0], array[2], rows.numpy()[0], neighbour.numpy()):
+            assert file.write(part) == part.nbytes
+        for part in (array[0], neighbour.numpy()):
+            file.seek(0)
+            assert file.readinto(part) == part.nbytes
+    torch.npu.synchronize()
+    assert not found
+
+
+def test_a_write_to_a_part_of_a_page_is_found_at_the_next_wait(found):
+    rows = torch.zeros(2, 8).pin_memory()
+    array = rows.numpy()
+    x = rows[1].to("npu", non_blocking=True)
+    array[0] = 1
+    rows[1].copy_(x + 1)  # In stream order.
+    assert not found
+    rows[1].to("npu", non_blocking=True)
+    array[1, 3] = 7
+    torch.npu.synchronize()
+    assert found.ids() == ["pending-upload"]
+
+
+def test_a_buffer_that_moves_leaves_nothing_behind(found):
+    staging = torch.zeros(4096, pin_memory=True)
+    staging.data_ptr()
+    staging.copy_(torch.ones(4096, device="npu"), non_blocking=True)
+    torch.npu.synchronize()
+    staging.to("npu", non_blocking=True)
+    staging.resize_(1 << 16)
+    torch.zeros(4096).pin_memory().numpy().fill(1)
+    assert not found
+
+
+@host_only
+def test_watching_does_not_wait_for_what_the_caller_has_yet_to_do(found):
+    staging = torch.zeros(8).pin_memory()
+    staging.numpy()
+    with torch.npu.stream(torch.npu.Stream()):
+        torch.npu._sleep(2_500_000_000)
+        staging.to("npu", non_blocking=True)
+        assert not torch.npu.current_stream().query()
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_few_of_many_kept_buffers_are_protected(found, waits):
+    """Each costs time at every wait, and a mapping, of which a process has only so many."""
+
+    def protected():
+        with open("/proc/self/maps") as maps:
+            return sum(line.split()[1].startswith("r--") for line in maps)
+
+    kept = [torch.zeros(4096).pin_memory() for _ in range(300)]
+    kept[0].to("npu", non_blocking=True)
+    before = protected()
+    for staging in kept:
+        staging.numpy()
+        staging.to("npu", non_blocking=True)
+        if waits:
+            torch.npu.synchronize()
+    assert protected() - before <= (8 if waits else 72) and not found
+
+
+@pytest.mark.filterwarnings("error:Dynamo does not know")
+def test_dynamo_leaves_the_watched_methods_alone(found):
+    compiled = torch.compile(lambda x, y: x + (x.data_ptr() == y.data_ptr()), backend="eager")
+    assert compiled(torch.ones(1), torch.ones(1)).tolist() == [1]
 
 
 def test_dropped_and_pageable_buffers_are_clean(found):

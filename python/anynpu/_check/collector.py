@@ -1,6 +1,7 @@
 """The part of a check that runs inside each checked process."""
 
 import atexit
+import collections
 import multiprocessing.util
 import os
 import threading
@@ -40,35 +41,35 @@ class Collector:
         _C._watch_memory(False)
 
     def post_if_changed(self) -> None:
-        if self._changed:
+        if self._unposted:
             self.post()
 
     def post(self) -> None:
         if not self._running:
             return
         with self._lock:
-            self._changed = False
+            unposted, self._unposted = self._unposted, {}
             chip = _C._chip()
             mailbox.post(
                 self._directory,
-                self._name,
                 {
+                    "author": self._name,
                     "chip": {"name": chip.name, "memory_bytes": chip.memory_bytes},
                     "engine": _C._engine_name(),
-                    "findings": list(self._groups.values()),
+                    "findings": list(unposted.values()),
                     "memory": self._timelines(),
                 },
             )
 
     def _begin_process(self) -> None:
-        self._name = mailbox.new_name()
-        self._groups: dict[Hashable, Group] = {}
-        self._changed = False
+        self._name = f"{os.getpid()}-{time.time_ns()}"
+        self._counts = collections.Counter[Hashable]()
+        self._unposted: dict[Hashable, Group] = {}
         self._lock: threading.RLock = threading.RLock()  # A tensor can be freed anywhere.
 
     def _post_at_worker_exit(self) -> None:
         def post_if_used() -> None:
-            if self._changed or _C._memory_timelines():
+            if self._unposted or _C._memory_timelines():
                 self.post()
 
         multiprocessing.util.Finalize(None, post_if_used, exitpriority=0)
@@ -76,12 +77,12 @@ class Collector:
     def _receive(self, finding: Finding) -> None:
         with self._lock:
             place = findings.place_of(finding)
-            if place in self._groups:
-                self._groups[place]["count"] += 1
+            if place in self._unposted:
+                self._unposted[place]["count"] += 1
             else:
-                self._groups[place] = findings.group_of(finding, _process())
-            self._changed = True
-            if self._groups[place]["count"].bit_count() == 1:
+                self._unposted[place] = findings.group_of(finding, _process())
+            self._counts[place] += 1
+            if self._counts[place].bit_count() == 1:
                 self.post()
 
     def _timelines(self) -> list[Timeline]:

@@ -45,7 +45,7 @@ def run(options: argparse.Namespace) -> int:
     started = time.time()
     with tempfile.TemporaryDirectory(prefix="anynpu-check-", ignore_cleanup_errors=True) as folder:
         status = _wait_for([sys.executable, *command], {**os.environ, mailbox.VARIABLE: folder})
-        notes = list(mailbox.take(Path(folder)).values())
+        notes = mailbox.Reader(Path(folder)).take()
 
     report = findings.make_report(command, status, started, notes)
     print(f"\n{terminal.render(report)}", file=sys.stderr)

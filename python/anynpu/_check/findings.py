@@ -60,12 +60,13 @@ class Chip(TypedDict):
 
 
 class Notes(TypedDict):
-    """What one process leaves for the report."""
+    """What a process has to add to the report."""
 
+    author: str  # The same in all of its notes.
     chip: Chip
     engine: str
-    findings: list[Group]
-    memory: list[Timeline]
+    findings: list[Group]  # Their counts are of the occurrences since its last notes.
+    memory: list[Timeline]  # These replace its earlier ones.
 
 
 class Report(TypedDict):
@@ -114,7 +115,9 @@ def merge(groups: Iterable[Group]) -> list[Group]:
     for group in groups:
         joint = merged.setdefault(place_of(group), {**group, "count": 0, "processes": []})
         joint["count"] += group["count"]
-        joint["processes"] = sorted({*joint["processes"], *group["processes"]})
+        joint["processes"] += group["processes"]
+    for joint in merged.values():
+        joint["processes"] = sorted(set(joint["processes"]))
     return sorted(merged.values(), key=lambda group: group["severity"] != "error")
 
 
@@ -130,7 +133,7 @@ def make_report(command: list[str], status: int, started: float, notes: list[Not
     errors = sum(group["severity"] == "error" for group in groups)
     memory: list[Timeline] = [
         {**timeline, "start_seconds": round(timeline["start_seconds"] - started, 3)}
-        for one in notes
+        for one in {each["author"]: each for each in notes}.values()
         for timeline in one["memory"]
     ]
     return {

@@ -1,34 +1,36 @@
-"""How the processes of a run hand in their notes: a file each, in a directory that they inherit."""
+"""How the processes of a run hand in their notes: as lines of a file, whose folder they inherit."""
 
 import contextlib
 import json
-import os
-import time
 from pathlib import Path
 
 from anynpu._check.findings import Notes
 
 VARIABLE = "_ANYNPU_CHECK_DIRECTORY"
+_FILE = "notes"
 
 
-def new_name() -> str:
-    """Names sort by the time at which their processes started."""
-    return f"{time.time_ns()}-{os.getpid()}"
+def post(directory: Path, notes: Notes) -> None:
+    """Appends in one write. Its first newline ends what a killed process may have left."""
+    # A process may outlive the run.
+    with contextlib.suppress(FileNotFoundError), open(directory / _FILE, "ab", buffering=0) as file:
+        file.write(f"\n{json.dumps(notes)}\n".encode())
 
 
-def post(directory: Path, name: str, notes: Notes) -> None:
-    """Replaces the earlier notes in one step, as the process may be killed at any time."""
-    with contextlib.suppress(FileNotFoundError):  # A process may outlive the run.
-        draft = directory / f"{name}.draft"
-        draft.write_text(json.dumps(notes))
-        draft.replace(draft.with_suffix(".json"))
+class Reader:
+    def __init__(self, directory: Path) -> None:
+        self._path = directory / _FILE
+        self._offset = 0
 
-
-def take(directory: Path) -> dict[str, Notes]:
-    """Removes and returns the notes that are new since the last call."""
-    notes = {}
-    for path in sorted(directory.glob("*.json")):
-        taken = path.replace(path.with_suffix(".taken"))
-        notes[path.stem] = json.loads(taken.read_text())
-        taken.unlink()
-    return notes
+    def take(self) -> list[Notes]:
+        """The notes that are new since the last call."""
+        notes = []
+        with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
+            file.seek(self._offset)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    break
+                self._offset += len(line)
+                with contextlib.suppress(ValueError):
+                    notes.append(json.loads(line))
+        return notes

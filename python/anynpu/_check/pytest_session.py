@@ -3,7 +3,7 @@
 import os
 import tempfile
 import warnings
-from collections.abc import Generator, Hashable
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ class CheckedSession:
             prefix="anynpu-check-", ignore_cleanup_errors=True
         )
         self._environment = pytest.MonkeyPatch()
-        self._blamed: dict[Hashable, int] = {}  # Counts, by process and place.
+        self._reader = mailbox.Reader(Path(self._directory.name))
         self._collector = Collector(Path(self._directory.name))
         self._collector.start()
 
@@ -61,14 +61,7 @@ class CheckedSession:
 
     def _new_groups(self) -> list[Group]:
         self._collector.post_if_changed()
-        new: list[Group] = []
-        for process, notes in mailbox.take(Path(self._directory.name)).items():
-            for group in notes["findings"]:
-                key = process, findings.place_of(group)
-                if count := group["count"] - self._blamed.get(key, 0):
-                    new.append({**group, "count": count})
-                self._blamed[key] = group["count"]
-        return findings.merge(new)
+        return findings.merge(group for notes in self._reader.take() for group in notes["findings"])
 
     def _warn(self, group: Group, test: str) -> None:
         frames = group["evidence"][-1]["frames"]

@@ -24,14 +24,16 @@ Order::Lane Order::lane_of(Stream& stream) {
 }
 
 void Order::record(const void* event, Lane lane) {
-  events_[event] = {.clock = end_epoch(lane), .graph = lanes_[lane].graph};
+  const void* graph = lanes_[lane].graph;
+  events_[event] = {.clock = end_epoch(lane),
+                    .graph = graph != nullptr ? captures_.at(graph) : nullptr};
 }
 
 void Order::wait(const void* event, Lane lane) {
   const auto found = events_.find(event);
   if (found == events_.end()) return;
-  if (found->second.graph != nullptr) {
-    lanes_[lane].graph = found->second.graph;
+  if (const auto graph = found->second.graph.lock()) {
+    lanes_[lane].graph = *graph;
   } else {
     join(lanes_[lane].clock, found->second.clock);
   }
@@ -49,13 +51,16 @@ void Order::synchronize_device(int device) {
   }
 }
 
+void Order::begin_capture(const void* graph, Lane lane) {
+  lanes_[lane].graph = graph;
+  captures_[graph] = std::make_shared<const void*>(graph);
+}
+
 void Order::end_capture(const void* graph) {
   for (LaneState& lane : lanes_) {
     if (lane.graph == graph) lane.graph = nullptr;
   }
-  for (auto& [event, state] : events_) {
-    if (state.graph == graph) state.graph = nullptr;
-  }
+  captures_.erase(graph);
 }
 
 void Order::join(Clock& clock, const Clock& other) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <unordered_map>
 #include <vector>
 
@@ -49,7 +50,7 @@ class Order {
 
   // The graph that takes the lane's new work, or null. Events spread a capture to other lanes.
   const void* capture_of(Lane lane) const { return lanes_[lane].graph; }
-  void begin_capture(const void* graph, Lane lane) { lanes_[lane].graph = graph; }
+  void begin_capture(const void* graph, Lane lane);
   void end_capture(const void* graph);
 
  private:
@@ -65,7 +66,7 @@ class Order {
 
   struct EventState {
     Clock clock;
-    const void* graph = nullptr;
+    std::weak_ptr<const void*> graph;  // Expires with the capture.
   };
 
   static bool has_reached(const Clock& clock, Moment moment) {
@@ -77,6 +78,7 @@ class Order {
   std::unordered_map<const Stream*, Lane> lane_numbers_;
   std::vector<LaneState> lanes_;
   std::unordered_map<const void*, EventState> events_;
+  std::unordered_map<const void*, std::shared_ptr<const void*>> captures_;
   Clock host_;
 };
 

@@ -1,13 +1,13 @@
 #include "runtime/sanitizer/page_guard.h"
 
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <bit>
 #include <cerrno>
 #include <csignal>
 #include <functional>
+#include <map>
 #include <utility>
 
 #include "runtime/fork.h"
@@ -15,10 +15,14 @@
 namespace anynpu::sanitizer {
 namespace {
 
-struct Guards {
+struct Owned {
   std::vector<GuardedRange> ranges;  // The readable ones first.
-  FaultHandler handler = nullptr;
   bool some_lifted = false;
+};
+
+struct Guards {
+  std::map<const void*, Owned> owners;
+  FaultHandler handler = nullptr;
   const void* last_stranger = nullptr;
   struct sigaction earlier{};
 };
@@ -28,10 +32,8 @@ Guarded<Guards>& guards() {
   return *all;
 }
 
-int64_t page_of(int64_t address) { return address & -int64_t{getpagesize()}; }
-
-void protect(int64_t begin, int64_t end, int rights) {
-  mprotect(std::bit_cast<void*>(page_of(begin)), end - page_of(begin), rights);
+void protect(const GuardedRange& range, int rights) {
+  mprotect(std::bit_cast<void*>(range.begin), range.end - range.begin, rights);
 }
 
 // Another thread may just have lifted the guard, so a fault is only passed on when it recurs.
@@ -47,22 +49,21 @@ void pass_on(Guards& state, const siginfo_t& fault) {
 void on_fault(int /*signal*/, siginfo_t* fault, void* /*context*/) {
   const int saved_errno = errno;
   const auto address = reinterpret_cast<int64_t>(fault->si_addr);
-  bool is_ours = false;
   bool was_readable = true;
   FaultHandler handler = nullptr;
   {
     const std::scoped_lock lock(guards().mutex);
     Guards& state = guards().value;
-    for (const GuardedRange& range : state.ranges) {
-      if (address < page_of(range.begin) || page_of(address) >= range.end) continue;
-      is_ours = state.some_lifted = true;
-      was_readable &= range.readable;
-      const bool is_inside = range.begin <= address && address < range.end;
-      if (is_inside) handler = state.handler;
-      protect(is_inside ? range.begin : address, is_inside ? range.end : address + 1,
-              PROT_READ | PROT_WRITE);
+    for (auto& [owner, owned] : state.owners) {
+      for (const GuardedRange& range : owned.ranges) {
+        if (address < range.begin || address >= range.end) continue;
+        owned.some_lifted = true;
+        was_readable &= range.readable;
+        handler = state.handler;
+        protect(range, PROT_READ | PROT_WRITE);
+      }
     }
-    if (!is_ours) pass_on(state, *fault);
+    if (handler == nullptr) pass_on(state, *fault);
   }
   if (fault->si_code <= 0) raise(SIGSEGV);  // It was sent, and will not recur by itself.
   if (handler != nullptr) handler(fault->si_addr, was_readable);
@@ -81,17 +82,19 @@ void install_handler(Guards& state) {
 
 }  // namespace
 
-void guard_pages(std::vector<GuardedRange> ranges, FaultHandler handler) {
+void guard_pages(const void* owner, std::vector<GuardedRange> ranges, FaultHandler handler) {
   std::stable_partition(ranges.begin(), ranges.end(), std::mem_fn(&GuardedRange::readable));
   const std::scoped_lock lock(guards().mutex);
   Guards& state = guards().value;
-  if (ranges == state.ranges && !state.some_lifted) return;
-  if (!ranges.empty()) install_handler(state);
-  for (const GuardedRange& old : state.ranges) protect(old.begin, old.end, PROT_READ | PROT_WRITE);
-  for (const GuardedRange& range : ranges) {
-    protect(range.begin, range.end, range.readable ? PROT_READ : PROT_NONE);
+  state.handler = handler;
+  Owned& owned = state.owners[owner];
+  if (ranges != owned.ranges || owned.some_lifted) {
+    if (!ranges.empty()) install_handler(state);
+    for (const GuardedRange& old : owned.ranges) protect(old, PROT_READ | PROT_WRITE);
+    for (const GuardedRange& range : ranges) protect(range, range.readable ? PROT_READ : PROT_NONE);
+    owned = {.ranges = std::move(ranges)};
   }
-  state = {.ranges = std::move(ranges), .handler = handler, .earlier = state.earlier};
+  if (owned.ranges.empty()) state.owners.erase(owner);
 }
 
 }  // namespace anynpu::sanitizer

@@ -1,6 +1,7 @@
 #include "runtime/sanitizer/sanitizer.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "runtime/devices.h"
 #include "runtime/sanitizer/wording.h"
@@ -97,12 +98,15 @@ void Sanitizer::check(Buffer& buffer, Use use, Findings& findings) {
 }
 
 void Sanitizer::check_reuse(const Buffer& buffer, Findings& findings) {
-  std::erase_if(state_.early_frees, [&](const EarlyFree& early) {
-    if (state_.order.precedes(*early.use.moment, early.owner)) return true;
-    if (early.owner != buffer.owner || early.serial >= buffer.serial) return false;
-    add_once(findings, describe_early_free(early.use, early.owner, early.site, state_.order));
-    return true;
-  });
+  auto& [frees, places] = state_.early_frees[*buffer.owner];
+  while (!frees.empty() && frees.begin()->first < buffer.serial) {
+    const auto& [use, place] = frees.begin()->second;
+    if (!state_.order.precedes(*use.moment, *buffer.owner)) {
+      findings.push_back(describe_early_free(use, *buffer.owner, std::get<0>(place), state_.order));
+    }
+    places.erase(place);
+    frees.erase(frees.begin());
+  }
 }
 
 void Sanitizer::allocated(const trace::Block& block, Stream& stream) {
@@ -153,13 +157,13 @@ void Sanitizer::freed(const trace::Block& block, const Stream* current) {
         findings.push_back(describe_early_free(use, owner, site, state_.order));
         continue;
       }
-      std::erase_if(state_.early_frees, [&](const EarlyFree& early) {
-        return early.owner == owner && early.site == site && early.use.site == use.site &&
-               early.use.moment->lane == use.moment->lane &&
-               early.use.moment->epoch <= use.moment->epoch;
-      });
-      state_.early_frees.push_back(
-          {.use = std::move(use), .owner = owner, .site = site, .serial = state_.serial});
+      auto& [frees, places] = state_.early_frees[owner];
+      const EarlyFrees::Place place(site, use.site, use.moment->lane);
+      if (const auto earlier = places.find(place); earlier != places.end()) {
+        if (earlier->second->second.use.moment->epoch > use.moment->epoch) continue;
+        frees.erase(earlier->second);
+      }
+      places[place] = frees.insert({state_.serial, {.use = std::move(use), .place = place}});
     }
   });
 }
@@ -176,17 +180,32 @@ std::vector<Finding> Sanitizer::unprotected_uses() {
   return findings;
 }
 
-std::vector<std::pair<Use, Stream*>> Sanitizer::pending_uses(const trace::Block& block) {
+std::vector<std::pair<Use, Stream*>> Sanitizer::pending_uses(const trace::Block& block,
+                                                             size_t most) {
   std::vector<std::pair<Use, Stream*>> pending;
   update([&] {
     const Buffer* buffer = find(block);
     if (buffer == nullptr) return;
-    for (const Use& use : buffer->history.uses()) {
+    for (const Use& use : std::views::reverse(buffer->history.uses())) {
+      if (pending.size() == most) break;
       if (state_.order.is_done(*use.moment)) continue;
       pending.emplace_back(use, &state_.order.stream_of(use.moment->lane));
     }
   });
   return pending;
+}
+
+void Sanitizer::report_overwritten(const Use& upload) {
+  const Use write{.bytes = upload.bytes,
+                  .writes = true,
+                  .indexed = false,
+                  .op = "an array or pointer, before this line,",
+                  .site = current_site(),
+                  .moment = std::nullopt};
+  update([&](Findings& findings) {
+    if (!state_.order.knows(upload.moment->lane)) return;  // Reset meanwhile.
+    findings.push_back(describe_conflict(upload, write, state_.order));
+  });
 }
 
 void Sanitizer::stream_recorded(const trace::Block& block, Stream& stream) {

@@ -6,6 +6,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <tuple>
 #include <unordered_map>
 #include <vector>
 
@@ -29,8 +30,10 @@ class ANYNPU_API Sanitizer final : public trace::Observer {
   // What would be found if every live block were freed now.
   std::vector<Finding> unprotected_uses();
 
-  // The uses of a block that the host does not know to be done, each with its stream.
-  std::vector<std::pair<Use, Stream*>> pending_uses(const trace::Block& block);
+  // The latest uses of a block that the host does not know to be done, each with its stream.
+  std::vector<std::pair<Use, Stream*>> pending_uses(const trace::Block& block, size_t most);
+  // Reports that the host was found to have changed the bytes of one of them.
+  void report_overwritten(const Use& upload);
 
   void launched(const trace::Launch& launch) override;
   void allocated(const trace::Block& block, Stream& stream) override;
@@ -57,12 +60,18 @@ class ANYNPU_API Sanitizer final : public trace::Observer {
   };
   using Buffers = std::map<const char*, Buffer>;
 
-  // A free that is harmless if the owner waits for `use` before it fills new memory.
-  struct EarlyFree {
-    Use use;
-    Order::Lane owner;
-    const Site* site;
-    uint64_t serial;  // Later buffers may have got the bytes.
+  // The frees of one stream's memory that are harmless if it waits for the use before it fills new
+  // memory. Only the latest counts among those of one place.
+  struct EarlyFrees {
+    using Place = std::tuple<const Site*, const Site*, Order::Lane>;  // The free's, and the use's.
+    struct Free {
+      Use use;
+      Place place;
+    };
+    using BySerial = std::multimap<uint64_t, Free>;  // Later buffers may have got the bytes.
+
+    BySerial frees;
+    std::map<Place, BySerial::iterator> places;
   };
 
   struct Captured {
@@ -75,7 +84,7 @@ class ANYNPU_API Sanitizer final : public trace::Observer {
     Buffers on_devices;
     Buffers pinned;
     uint64_t serial = 0;
-    std::vector<EarlyFree> early_frees;
+    std::map<Order::Lane, EarlyFrees> early_frees;
     std::unordered_map<const void*, std::vector<Captured>> graphs;
   };
 

@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <unistd.h>
 
 #include <limits>
 #include <map>
@@ -10,6 +11,7 @@
 #include "runtime/error.h"
 #include "runtime/fork.h"
 #include "runtime/memory/block_cache.h"
+#include "runtime/trace.h"
 #include "torch/device/allocator.h"
 #include "torch/device/registration.h"
 #include "torch/device/storage.h"
@@ -28,12 +30,17 @@ class PinnedAllocator final : public at::HostAllocator {
 
   c10::DataPtr allocate(size_t bytes) override {
     if (bytes == 0) return {nullptr, c10::kCPU};
-    void* block = with_torch_memory_errors([&] { return allocate_block(bytes); });
+    // The sanitizer protects pages, so it needs them unshared.
+    const size_t page = trace::observed() ? getpagesize() : 0;
+    const size_t room = page == 0 ? bytes : ((bytes + page - 1) / page * page) + page;
+    void* block = with_torch_memory_errors([&] { return allocate_block(room); });
+    char* data = static_cast<char*>(block);
+    if (page != 0) data += page - (reinterpret_cast<uintptr_t>(block) % page);
     c10::Storage twin(c10::Storage::use_byte_size_t(), bytes,
-                      c10::DataPtr(block, block, &free_block, c10::kCPU));
+                      c10::DataPtr(data, block, &free_block, c10::kCPU));
     const std::scoped_lock lock(mutex_);
-    twins_.emplace(static_cast<const char*>(block), std::move(twin));
-    return {block, block, &forget_twin, c10::kCPU};
+    twins_.emplace(data, std::move(twin));
+    return {data, data, &forget_twin, c10::kCPU};
   }
 
   c10::Storage twin_around(const void* data) {
@@ -130,6 +137,11 @@ c10::Storage pinned_twin(const c10::Storage& storage) {
   c10::Storage twin = PinnedAllocator::get().twin_around(storage.data());
   if (!twin) return {};
   return borrow_bytes(storage.data(), storage.nbytes(), c10::kCPU, std::move(twin));
+}
+
+bool has_own_pages(const c10::Storage& storage) {
+  const c10::Storage twin = PinnedAllocator::get().twin_around(storage.data());
+  return twin && twin.data() != twin.data_ptr().get_context() && twin.nbytes() == storage.nbytes();
 }
 
 void register_pinned_allocator() {

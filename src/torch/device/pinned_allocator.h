@@ -17,4 +17,7 @@ bool is_pinned(const void* data);
 // On the host engine: what queued work holds in place of a CPU storage. Null unless it is pinned.
 c10::Storage pinned_twin(const c10::Storage& storage);
 
+// Whether a pinned storage shares no page with other data.
+bool has_own_pages(const c10::Storage& storage);
+
 }  // namespace anynpu::backend

@@ -36,6 +36,25 @@ ByteRanges bytes_of(const at::Tensor& tensor) {
           std::span(impl.strides().data(), impl.dim())};
 }
 
+bool is_plain_memory(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.has_storage() && !tensor.is_nested() &&
+         !tensor.key_set().has_any(c10::python_ks | c10::functorch_transforms_ks) &&
+         !tensor.key_set().has(c10::DispatchKey::Functionalize) && !tensor._is_zerotensor() &&
+         !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides() && tensor.numel() > 0 &&
+         tensor.storage().nbytes() > 0;
+}
+
+bool touches_bytes(const c10::OperatorHandle& op, c10::DispatchKey backend) {
+  const std::string& name = op.schema().name();
+  if (name == "aten::copy_") return true;
+  const auto is_view = [](const c10::Argument& result) {
+    return result.alias_info() != nullptr && !result.alias_info()->isWrite();
+  };
+  return op.hasKernelForDispatchKey(backend) &&
+         std::ranges::none_of(op.schema().returns(), is_view) && name != "aten::set_" &&
+         name != "aten::resize_" && name != "aten::is_set_to" && name != "aten::is_pinned";
+}
+
 void trace_launch(std::string_view name, Stream& stream, at::TensorList reads,
                   at::TensorList writes) {
   TracedCall call(name, stream);
@@ -118,7 +137,7 @@ void trace_copy(Stream& stream, const at::Tensor& dst, const at::Tensor& src, bo
     if (!on_devices && (!non_blocking || (dst.is_cpu() && !pinned))) call.synchronized();
   }
   if (&receiver != &stream) trace::order_after(receiver, stream);
-  if (pinned) guard_exposed_memory();
+  if (pinned) note_copied(dst.is_cpu() ? dst : src);
 }
 
 }  // namespace anynpu::backend

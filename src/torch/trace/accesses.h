@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/FunctionRef.h>
 #include <c10/util/SmallVector.h>
 
@@ -14,6 +15,11 @@ namespace anynpu::backend {
 
 // The bytes of a strided tensor that has elements.
 ByteRanges bytes_of(const at::Tensor& tensor);
+
+// For observers of all operators: whether the tensor has elements, in a storage that holds them.
+bool is_plain_memory(const at::Tensor& tensor);
+// Likewise. Views do not, and composite operators come back through the kernels that they call.
+bool touches_bytes(const c10::OperatorHandle& op, c10::DispatchKey backend);
 
 // For work that no forwarded operator, copy or TorchCall does, such as a collective's or compiled
 // code's. CPU tensors count as used by the host, at once.

@@ -7,16 +7,14 @@
 #include <atomic>
 #include <map>
 #include <mutex>
-#include <set>
 
 #include "runtime/devices.h"
-#include "runtime/host/host_stream.h"
-#include "runtime/sanitizer/page_guard.h"
 #include "runtime/sanitizer/sanitizer.h"
 #include "torch/device/engine_scope.h"
 #include "torch/device/pinned_allocator.h"
 #include "torch/forward/operator_traits.h"
 #include "torch/trace/accesses.h"
+#include "torch/trace/exposed_memory.h"
 
 namespace anynpu::backend {
 namespace {
@@ -37,22 +35,27 @@ class PinnedBlocks final : public trace::Observer {
   bool is_on() const { return on_ && !is_forked_child(); }
 
   void turn(bool on) {
-    std::vector<c10::Storage> none;
-    replace_guards({}, none);
+    exposed_.clear();
     const std::scoped_lock lock(mutex_);
     blocks_.clear();
-    exposed_.clear();
     if (callback_ != 0) at::removeCallback(std::exchange(callback_, 0));
     on_ = on;
   }
 
-  trace::Block follow(const c10::Storage& storage, bool exposed) {
-    const auto* begin = static_cast<const char*>(storage.data());
+  trace::Block follow(const c10::Storage& storage) {
     const std::scoped_lock lock(mutex_);
-    const Followed* known = find(begin);
-    if (known == nullptr) known = &add(storage);
-    if (exposed) exposed_.insert(static_cast<const char*>(known->block.address));
-    return known->block;
+    return find_or_add(storage).block;
+  }
+
+  void watch(const c10::Storage& storage, bool exposes) {
+    std::unique_lock lock(mutex_);
+    Followed& known = find_or_add(storage);
+    known.is_exposed |= exposes;
+    if (!known.is_exposed) return;
+    const trace::Block block = known.block;
+    const auto whole = known.storage;
+    lock.unlock();
+    if (auto alive = whole.lock()) exposed_.watch(block, c10::Storage(std::move(alive)));
   }
 
   std::optional<trace::Block> block_around(const void* address) {
@@ -61,32 +64,16 @@ class PinnedBlocks final : public trace::Observer {
     return known != nullptr ? std::optional(known->block) : std::nullopt;
   }
 
-  // Guards what is exposed and pending. Guarded memory is kept from being reused.
-  void guard(bool after_workers) {
-    std::vector<c10::Storage> held;
-    std::vector<sanitizer::GuardedRange> ranges;
-    for (const auto& [weak, block] : exposed()) {
-      const auto pending = Sanitizer::get().pending_uses(block);
-      if (pending.empty() || only_guards_hold(weak)) continue;
-      auto storage = weak.lock();
-      if (!storage) continue;
-      held.emplace_back(std::move(storage));
-      for (const auto& [use, stream] : pending) {
-        if (const HostStream* host = stream->as_host(); host != nullptr && after_workers) {
-          host->queue()->wait(host->queue()->last_ticket());
-        }
-        ranges.push_back({use.bytes.begin(), use.bytes.end(), /*readable=*/!use.writes});
+  void launched(const trace::Launch& launch) override {
+    for (const trace::Access& access : launch.accesses) {
+      if (access.writes && access.block.device == trace::Block::kPinned && is_on()) {
+        exposed_.expect_write(access.block.address);
       }
     }
-    replace_guards(std::move(ranges), held);
   }
 
-  // Leaves the old storages in `held`: releasing one may take the GIL, so not under the lock.
-  void replace_guards(std::vector<sanitizer::GuardedRange> ranges,
-                      std::vector<c10::Storage>& held) {
-    const std::scoped_lock lock(mutex_);
-    if (!held.empty() || !guarded_.empty()) sanitizer::guard_pages(std::move(ranges), &on_fault);
-    held.swap(guarded_);
+  void graph_replayed(const void* /*graph*/, Stream& /*stream*/) override {
+    if (is_on()) exposed_.expect_write(nullptr);
   }
 
   void stream_synchronized(Stream& /*stream*/) override { after_synchronization(); }
@@ -97,45 +84,34 @@ class PinnedBlocks final : public trace::Observer {
   struct Followed {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;
     trace::Block block;
+    bool is_exposed = false;
   };
   using Blocks = std::map<const char*, Followed>;
 
   void after_synchronization() {
-    if (is_on()) guard(/*after_workers=*/false);
-  }
-
-  std::vector<Followed> exposed() {
-    std::vector<Followed> all;
-    const std::scoped_lock lock(mutex_);
-    all.reserve(exposed_.size());
-    for (const char* begin : exposed_) all.push_back(blocks_.at(begin));
-    return all;
-  }
-
-  bool only_guards_hold(const c10::weak_intrusive_ptr<c10::StorageImpl>& storage) {
-    const std::scoped_lock lock(mutex_);
-    return storage.use_count() == 1 && std::ranges::count(guarded_, storage._unsafe_get_target(),
-                                                          &c10::Storage::unsafeGetStorageImpl) > 0;
+    if (is_on()) exposed_.review();
   }
 
   Blocks::iterator forget(Blocks::iterator entry) {
     Sanitizer::get().freed(entry->second.block, nullptr);
-    exposed_.erase(entry->first);
     return blocks_.erase(entry);
   }
 
-  const Followed* find(const char* address) {
+  Followed* find(const char* address) {
     const auto after = blocks_.upper_bound(address);
     if (after == blocks_.begin()) return nullptr;
     const auto entry = std::prev(after);
     if (!std::less<>()(address, entry->first + entry->second.block.bytes)) return nullptr;
-    if (!entry->second.storage.expired()) return &entry->second;
+    // A storage that has died has no address, and one that was resized or shared has another.
+    c10::StorageImpl* storage = entry->second.storage._unsafe_get_target();
+    if (storage->_mutable_data_ptr_no_checks().get() == entry->first) return &entry->second;
     forget(entry);
     return nullptr;
   }
 
-  const Followed& add(const c10::Storage& storage) {
+  Followed& find_or_add(const c10::Storage& storage) {
     const auto* begin = static_cast<const char*>(storage.data());
+    if (Followed* known = find(begin)) return *known;
     auto inside = blocks_.lower_bound(begin);
     while (inside != blocks_.end() && std::less<>()(inside->first, begin + storage.nbytes())) {
       inside = forget(inside);
@@ -162,18 +138,13 @@ class PinnedBlocks final : public trace::Observer {
   std::atomic<bool> on_{false};
   std::mutex mutex_;
   Blocks blocks_;
-  std::set<const char*> exposed_;
-  std::vector<c10::Storage> guarded_;
+  ExposedMemory exposed_{&on_fault};
   size_t sweep_at_ = 0;
   at::CallbackHandle callback_ = 0;
 };
 
 std::optional<trace::Block> followed_block_of(const at::Tensor& tensor) {
-  if (!tensor.defined() || !tensor.is_cpu() || !tensor.has_storage() || tensor.is_nested() ||
-      tensor.key_set().has_any(c10::python_ks | c10::functorch_transforms_ks) ||
-      tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides() || tensor.numel() == 0) {
-    return std::nullopt;
-  }
+  if (!is_plain_memory(tensor) || !tensor.is_cpu()) return std::nullopt;
   return PinnedBlocks::get().block_around(
       tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get());
 }
@@ -181,18 +152,6 @@ std::optional<trace::Block> followed_block_of(const at::Tensor& tensor) {
 void launch_on_host(std::string_view name, const trace::Access& access) {
   trace::notify_even_if_unseen(&trace::Observer::launched,
                                trace::Launch{name, nullptr, current_site(), {&access, 1}});
-}
-
-// Composite operators come back here through the kernels that they call.
-bool touches_bytes(const c10::OperatorHandle& op) {
-  const std::string& name = op.schema().name();
-  if (name == "aten::copy_") return true;
-  const auto is_view = [](const c10::Argument& result) {
-    return result.alias_info() != nullptr && !result.alias_info()->isWrite();
-  };
-  return op.hasKernelForDispatchKey(c10::DispatchKey::CPU) &&
-         std::ranges::none_of(op.schema().returns(), is_view) && name != "aten::set_" &&
-         name != "aten::resize_" && name != "aten::is_set_to" && name != "aten::is_pinned";
 }
 
 std::unique_ptr<at::ObserverContext> on_operator(const at::RecordFunction& call) {
@@ -212,8 +171,10 @@ std::unique_ptr<at::ObserverContext> on_operator(const at::RecordFunction& call)
   if (followed.empty() || !call.operator_name()) return nullptr;
 
   const auto op = c10::Dispatcher::singleton().findSchema(*call.operator_name());
-  if (!op || op->schema().arguments().size() != values.size() || !touches_bytes(*op))
+  if (!op || op->schema().arguments().size() != values.size() ||
+      !touches_bytes(*op, c10::DispatchKey::CPU)) {
     return nullptr;
+  }
   const OperatorTraits traits(*op, c10::DispatchKey::CPU);
   for (const OperatorTraits::Argument& argument : traits.arguments) {
     for (const auto& [position, tensor] : followed) {
@@ -253,30 +214,27 @@ void set_sanitizer_enabled(bool enabled) {
 }
 
 trace::Block follow_pinned(const c10::Storage& storage) {
-  if (PinnedBlocks::get().is_on()) return PinnedBlocks::get().follow(storage, /*exposed=*/false);
+  if (PinnedBlocks::get().is_on()) return PinnedBlocks::get().follow(storage);
   return {.address = storage.data(), .bytes = storage.nbytes(), .device = trace::Block::kPinned};
 }
 
-void trace_host_use(std::string_view name, const at::Tensor& tensor, bool writes) {
+void trace_host_use(std::string_view name, const at::Tensor& tensor, bool writes, bool partial) {
   if (!PinnedBlocks::get().is_on()) return;
   if (const std::optional<trace::Block> block = followed_block_of(tensor)) {
-    launch_on_host(name, {*block, bytes_of(tensor), writes});
+    launch_on_host(name, {*block, bytes_of(tensor), writes, partial});
   }
 }
 
 // Only the pinned allocator's pages are sure to hold nothing but data.
 void note_exposed(const at::Tensor& tensor) {
-  if (!PinnedBlocks::get().is_on() || !is_initialized() || !tensor.is_cpu() ||
-      !tensor.has_storage() || tensor.storage().allocator() != &pinned_allocator() ||
-      tensor.storage().nbytes() == 0) {
-    return;
+  if (PinnedBlocks::get().is_on() && is_initialized() && is_plain_memory(tensor) &&
+      tensor.is_cpu() && tensor.storage().allocator() == &pinned_allocator()) {
+    PinnedBlocks::get().watch(tensor.storage(), /*exposes=*/true);
   }
-  PinnedBlocks::get().follow(tensor.storage(), /*exposed=*/true);
-  guard_exposed_memory();
 }
 
-void guard_exposed_memory() {
-  if (PinnedBlocks::get().is_on()) PinnedBlocks::get().guard(/*after_workers=*/true);
+void note_copied(const at::Tensor& tensor) {
+  if (PinnedBlocks::get().is_on()) PinnedBlocks::get().watch(tensor.storage(), /*exposes=*/false);
 }
 
 }  // namespace anynpu::backend
