@@ -183,6 +183,28 @@ inline constexpr Rule kHcclMatmulForm{
     "65,534, and 2, 4 or 8 ranks (up to 32 after A2).",
     "Call torch.mm and the collective separately."};
 
+inline constexpr Rule kHcclMessageOrder{
+    "hccl-message-order", kAllFamilies, RuleBasis::kKnown,
+    "Messages between two ranks match by their order alone. A receive silently takes one of "
+    "another tag or dtype.",
+    "Receive messages in the order and with the dtype in which they were sent."};
+
+inline constexpr Rule kGraphHostState{
+    "graph-host-state", kAllFamilies, RuleBasis::kKnown,
+    "A replay does not repeat what the host did during the capture, such as counting an "
+    "optimizer's steps, making its state or drawing random numbers on the CPU.",
+    "Keep such state on the device, as `capturable=True` does, and run one step before capturing."};
+
+inline constexpr Rule kGraphStaleInput{
+    "graph-stale-input", kAllFamilies, RuleBasis::kKnown,
+    "A replay uses the addresses and host values of its capture, whatever has become of them.",
+    "Keep what changes in npu tensors and update them in place, or capture again."};
+
+inline constexpr Rule kGraphUpdateKey{
+    "graph-update-key", kAllFamilies, RuleBasis::kKnown,
+    "`NPUGraph.update` silently drops a key that reaches no operator with a handler.",
+    "Use the captured operator's name for the argument, or update it through a task group."};
+
 // clang-format off
 inline constexpr std::array kAll{
     &kFloat64Cast,
@@ -219,6 +241,10 @@ inline constexpr std::array kAll{
     &kHcclContiguous,
     &kHcclFormatOffset,
     &kHcclMatmulForm,
+    &kHcclMessageOrder,
+    &kGraphHostState,
+    &kGraphStaleInput,
+    &kGraphUpdateKey,
 };
 // clang-format on
 

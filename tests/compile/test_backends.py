@@ -163,6 +163,14 @@ def test_cache_compile_and_scopes():
         pass
 
 
+def test_shape_handling_keeps_writes_to_padded_inputs():
+    options = {"enable_shape_handling": True}
+    compiled = torch.compile(lambda x: x.add_(1), options=options, dynamic=False)
+    with torch.inference_mode():
+        compiled(x := torch.zeros(3, device="npu"))
+    assert x.tolist() == [1, 1, 1]
+
+
 def test_shape_handling_compiles_once_for_each_gear():
     configs = [{"type": "BATCHSIZE", "max_size": 4}, {"type": "SEQLEN", "gears": [6]}]
     options = {"enable_shape_handling": True, "shape_handling_configs": configs}

@@ -191,7 +191,7 @@ def test_copies_between_pinned_memory_and_the_device_replay():
         target.copy_(both, non_blocking=True)
 
     graph, _ = capture(round_trip)
-    source.fill_(5), pageable.fill_(100)
+    source.fill_(5)
     graph.replay()
     torch.npu.synchronize()
     assert target.tolist() == [6] * 4

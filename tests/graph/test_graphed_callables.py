@@ -57,3 +57,37 @@ def test_what_a_graph_would_get_wrong_is_refused():
     module.register_forward_hook(print)
     with pytest.raises(RuntimeError, match="hooks"):
         torch.npu.make_graphed_callables(module, sample)
+
+
+def test_calls_disturb_neither_their_arguments_nor_each_other():
+    weight, sample = torch.full((2,), 2.0).npu().requires_grad_(), torch.ones(2).npu()
+    graphed = torch.npu.make_graphed_callables(
+        lambda a, b: a.add_(1) * b * weight, (sample, sample)
+    )
+    results = [graphed(torch.zeros(2).npu(), sample * 3), graphed(a := sample * 4, sample)]
+    assert [t[0].item() for t in (*results, a, sample)] == [6, 10, 5, 1]
+    for expected in (5, 10):
+        results[1].sum().backward(retain_graph=True)
+        assert weight.grad.tolist() == [expected] * 2
+    with pytest.raises(RuntimeError, match=r"overwritten.*graph-stale-input"):
+        results[0].sum().backward()
+    with pytest.raises(RuntimeError, match="must have dtypes"):
+        graphed(sample.half(), sample)
+
+
+def test_callables_that_share_a_pool_must_keep_their_order():
+    x = torch.ones(2).npu().requires_grad_()
+    first, second = torch.npu.make_graphed_callables((torch.exp, torch.sin), ((x,), (x,)))
+    with pytest.raises(RuntimeError, match="overwritten"):
+        first(second(x)).sum().backward()
+
+
+def test_a_call_that_was_not_captured_runs_eagerly():
+    model, x = nn.Sequential(nn.Linear(2, 2), nn.Dropout(1.0)).npu(), torch.ones(2).npu()
+    torch.npu.make_graphed_callables(model, (x,))
+    with torch.autocast("npu", torch.float16):
+        assert model(x).dtype == torch.float16
+    model(trained := x.clone().requires_grad_()).sum().backward()
+    assert trained.grad is not None
+    model[1].eval()
+    assert_close(model(x), model[0](x))

@@ -247,3 +247,76 @@ def test_updates_are_checked_and_a_bad_one_changes_nothing():
         torch.npu.graph_task_group_begin(side)
     with torch.npu.stream(side):
         assert (x + 1).tolist() == [2, 2]
+
+
+def test_an_update_that_would_be_dropped_is_refused_and_changes_nothing():
+    decode, graph = Decode(), torch.npu.NPUGraph()
+    with torch.npu.graph(graph, auto_dispatch_capture=True):
+        outs = decode.score_v2([20, 7]), decode.paged([20, 7])
+    on_cpu = torch.tensor([3, 3], dtype=torch.int32)
+    for inputs in (
+        [{"actual_seq_lengths_kv": [3, 3]}],
+        [{"actual_seq_kvlen": [3, 3], "context_len": on_cpu}],
+        [{"context_lens": on_cpu}, {"context_lens": on_cpu}],
+    ):
+        with pytest.raises(RuntimeError, match=r"would drop .*actual_seq_kvlen.*graph-update-key"):
+            graph.update(inputs)
+    graph.update([{}])
+    graph.replay()
+    for out in outs:
+        decode.check(out, [20, 7])
+
+
+@pytest.mark.parametrize("with_another", [False, True])
+def test_lengths_of_an_operator_without_a_handler_are_refused(with_another):
+    q, k, v = (torch.randn(2, n, 64).half().npu() for n in (1, 32, 32))
+    graph = torch.npu.NPUGraph()
+    with torch.npu.graph(graph, auto_dispatch_capture=True):
+        torch_npu.npu_incre_flash_attention(q, k, v, actual_seq_lengths=[1, 1])
+        if with_another:
+            torch_npu.npu_fused_infer_attention_score(q, k, v)
+    with pytest.raises(RuntimeError, match=r"npu_incre_flash_attention.* has no handler"):
+        graph.update([{"actual_seq_lengths": [1, 1]}])
+
+
+def test_an_update_takes_the_values_of_its_moment():
+    decode, graph = Decode(), torch.npu.NPUGraph()
+    as_list, on_cpu = [20, 7], torch.ones(2, dtype=torch.int32)
+    out = torch.empty_like(decode.query)
+    with torch.npu.graph(graph, auto_dispatch_capture=True):
+        score = decode.score([1, 1])
+        torch_npu._npu_paged_attention(
+            decode.query, decode.key, decode.value, HEADS, HEADS, 0.2, decode.table, on_cpu, out
+        )
+    on_cpu.copy_(torch.tensor(as_list))
+    graph.update([{"actual_seq_lengths_kv": as_list, "context_lens": on_cpu}])
+    as_list[0] = on_cpu[0] = 1
+    graph.update([{}])
+    graph.replay()
+    decode.check(score, [20, 7]), decode.check(out, [20, 7])
+
+
+def test_a_task_group_loses_neither_copies_nor_the_work_of_other_streams():
+    x, graph, side = torch.ones(2, device="npu"), torch.npu.NPUGraph(), torch.npu.Stream()
+    source, target = torch.zeros(2).pin_memory(), torch.zeros(2).pin_memory()
+
+    def work():
+        x.copy_(source, non_blocking=True)
+        side.wait_stream(torch.npu.current_stream())
+        with torch.npu.stream(side):
+            target.copy_(x * 2, non_blocking=True)
+            other = x.to("cpu", non_blocking=True)
+        torch.npu.current_stream().wait_stream(side)
+        return other
+
+    with torch.npu.graph(graph):
+        handle, other = in_group(work)
+    source.fill_(3)
+    graph.replay(), torch.npu.synchronize()
+    assert (target.tolist(), other.tolist()) == ([6, 6], [3, 3])
+    with updating(side, handle):
+        x.fill_(5)
+        with pytest.raises(RuntimeError, match="graph_task_update_end is due"):
+            graph.replay()
+    graph.replay(), torch.npu.synchronize()
+    assert (target.tolist(), other.tolist()) == ([10, 10], [5, 5])

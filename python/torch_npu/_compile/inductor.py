@@ -19,6 +19,7 @@ from torch_npu._compile.engine import ON_HOST, engine_device
 from torch_npu._compile.graphs import (
     Boxed,
     boxed,
+    devices_of,
     is_on_npu,
     npu_indices,
     results_of,
@@ -93,11 +94,15 @@ def _compile_for_engine(
     graph = _C._CompiledGraph(code, device, _sources(gm, code))
     written = written_arguments(gm)
     # A capture cannot record C++ code on the host, nor refuse a wait that it does not see.
-    capturable = functools.cache(lambda: as_traced(gm)) if ON_HOST or waits_for_values(gm) else None
+    is_capturable = not (ON_HOST or waits_for_values(gm) or torch.device("cpu") in devices_of(gm))
+    traced = functools.cache(lambda: as_traced(gm))
 
     def run(arguments: list[Any]) -> Any:
-        if capturable is not None and _C._npu_isCurrentStreamCapturing():
-            return capturable()(arguments)
+        if _C._npu_isCurrentStreamCapturing():
+            if not is_capturable:
+                return traced()(arguments)
+            for tensor in tensors_in(arguments):
+                tensor.detach()  # A graph learns of its inputs from operators.
         if _C._is_tracing():
             return _run_for_sanitizer(graph, arguments, written)
         return graph(arguments)

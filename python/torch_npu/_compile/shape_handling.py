@@ -84,7 +84,12 @@ class _Axis:
             given = list(tensors)
             for i, place in places.items():
                 given[i] = self._padded(tensors[i], place, start, size, gear)
+            versions = {i: given[i]._version for i in places if size < gear}
             parts.append(_trimmed(function(given), dim, size, gear))
+            for i, version in versions.items():
+                if given[i]._version != version:  # The function has written to a padded copy.
+                    written = given[i].narrow(places[i], 0, size)
+                    tensors[i].narrow(places[i], start, size).copy_(written)
         if len(parts) == 1:
             return parts[0]
         return pytree.tree_map(functools.partial(_joined, dim, self.gears[-1]), *parts)
@@ -92,7 +97,11 @@ class _Axis:
     def _padded(self, tensor: Tensor, dim: int, start: int, size: int, gear: int) -> Tensor:
         part = tensor if size == tensor.shape[dim] else tensor.narrow(dim, start, size)
         margins = [0, 0] * (tensor.dim() - dim - 1) + [0, gear - size]
-        return part if size == gear else torch.constant_pad_nd(part, margins, self.value)
+        if size == gear:
+            return part
+        tracks = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(tracks):  # For a version counter.
+            return torch.constant_pad_nd(part, margins, self.value)
 
 
 def _has_axis(value: object, dim: int, size: int) -> bool:
@@ -113,6 +122,10 @@ def _joined(dim: int, gear: int, *parts: Any) -> Any:
         raise RuntimeError(
             f"shape handling: a batch above {gear} is split, so each result needs the batch in "
             f"dimension {dim}, got the shape {tuple(parts[0].shape)}"
+        )
+    if any(part != parts[0] for part in parts):
+        raise RuntimeError(
+            f"shape handling: the parts of a split batch give {parts} for one result"
         )
     return parts[0]
 

@@ -1,5 +1,6 @@
 """`auto_dispatch_capture`: a task group behind an ExternalEvent for each handled operator."""
 
+import collections
 import dataclasses
 import functools
 from typing import Any
@@ -8,10 +9,11 @@ import torch
 
 from torch_npu import _C
 from torch_npu.npu import _task_groups
-from torch_npu.npu._calls import Arguments, Operator, Options
+from torch_npu.npu._calls import Arguments, Operator, Options, by_name
 from torch_npu.npu._npugraph_handlers.npugraph_handler import (
-    _NPU_GRAPH_OP_HANDLERS,
     NpuGraphOpHandler,
+    handler_of,
+    lengths_of,
 )
 from torch_npu.npu._task_groups import Call, TaskGroup
 from torch_npu.npu.streams import ExternalEvent, Stream, current_stream
@@ -28,6 +30,18 @@ class DispatchRecord:
     event: ExternalEvent
 
 
+class _Input(collections.UserDict[str, Any]):
+    """One dict of an update, which notes the keys that a handler takes."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        super().__init__(values)
+        self.taken: set[str] = set()
+
+    def __getitem__(self, key: str) -> Any:
+        self.taken.add(key)
+        return super().__getitem__(key)
+
+
 @functools.cache
 def _update_stream(device: torch.device) -> Stream:
     return Stream(device)
@@ -38,6 +52,7 @@ class AutoDispatch(_task_groups.EagerMode):
         super().__init__()
         self.graph_dispatch_records: list[DispatchRecord] = []
         self._device: torch.device | None = None
+        self._fixed: dict[str, Operator] = {}  # Lengths that were given where no update reaches.
 
     @property
     def update_stream(self) -> Stream:
@@ -47,13 +62,15 @@ class AutoDispatch(_task_groups.EagerMode):
         self, func: Operator, types: object, args: Arguments = (), kwargs: Options | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        handlers = _NPU_GRAPH_OP_HANDLERS
-        handler = handlers.get(func.__name__) or handlers.get(func.overloadpacket.__name__)
-        if handler is None or not handler._applies_to(args):
-            return func(*args, **kwargs)
         stream = current_stream()
         graph = _C._graph_of(stream)
         if graph is None or _task_groups.is_open(stream):
+            return func(*args, **kwargs)
+        handler = handler_of(func, args)
+        if handler is None:
+            for name in lengths_of(func):
+                if by_name(func, args, kwargs).get(name) is not None:
+                    self._fixed[name] = func
             return func(*args, **kwargs)
 
         self._device = stream.device
@@ -86,10 +103,44 @@ class AutoDispatch(_task_groups.EagerMode):
                 f"cpu_update_input must have one dict, or one for each of the {len(records)} "
                 f"operators that can be updated, got {len(inputs)}" + graph_error(ErrCode.PARAM)
             )
-        for i, record in enumerate(records):
-            record.handler.update_args(record, inputs[i % len(inputs)])
+        drafts = [
+            dataclasses.replace(record, args=list(record.args), kwargs=dict(record.kwargs))
+            for record in records
+        ]
+        given: list[Any] = [_Input(each) for each in inputs]
+        for i, draft in enumerate(drafts):
+            draft.handler.update_args(draft, given[i % len(given)])
+        self._refuse_dropped_keys(inputs, [each.taken for each in given])
+
+        for record, draft in zip(records, drafts, strict=True):
             results = record.handle.calls[0].results
-            record.handle.calls = [Call(record.op_cache_entry, record.args, record.kwargs, results)]
+            call = Call(draft.op_cache_entry, draft.args, draft.kwargs, results)
+            record.handle.calls = [call]
+            vars(record).update(vars(draft), args=list(call.args), kwargs=dict(call.kwargs))
         # Last to first, so that a replay that is waiting goes on only when all are there.
         for record in reversed(records):
             record.event.record(self.update_stream)
+
+    def _refuse_dropped_keys(self, inputs: list[dict[str, Any]], taken: list[set[str]]) -> None:
+        """A dict may hold keys for other operators too, as long as it has one for its own."""
+        anywhere = set[str]().union(*taken)
+        if not anywhere.issuperset(key for keys in inputs for key in keys):
+            anywhere.update(*self._keys().values())
+        for keys, here in zip(inputs, taken, strict=True):
+            for key in keys:
+                if key in self._fixed:
+                    why = f"{self._fixed[key]} was captured with it, and has no handler"
+                elif not here or key not in anywhere:
+                    why = f"its operators take {self._keys() or 'no update'}"
+                else:
+                    continue
+                _C._refuse("graph-update-key", f"update: the graph would drop {key!r}: {why}")
+
+    def _keys(self) -> dict[str, list[str]]:
+        operators = {
+            record.op_cache_entry: record.handler for record in self.graph_dispatch_records
+        }
+        return {
+            func.__name__: [key for *_, key in handler._specs_of(func)]
+            for func, handler in operators.items()
+        }

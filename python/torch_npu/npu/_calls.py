@@ -18,9 +18,16 @@ def launches_work(func: Operator, args: Arguments, kwargs: Options) -> bool:
     return any(isinstance(place, torch.device) and place.type == "npu" for place in places)
 
 
+def by_name(func: Operator, args: Arguments, kwargs: Options) -> Options:
+    """The arguments that were given."""
+    names = (argument.name for argument in func._schema.arguments)
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
 def written_arguments(func: Operator, args: Arguments, kwargs: Options) -> list[Any]:
+    given = by_name(func, args, kwargs)
     return [
-        args[position] if position < len(args) else kwargs.get(argument.name)
-        for position, argument in enumerate(func._schema.arguments)
+        given.get(argument.name)
+        for argument in func._schema.arguments
         if argument.alias_info is not None and argument.alias_info.is_write
     ]

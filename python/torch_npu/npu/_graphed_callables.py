@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from torch_npu import npu
+from torch_npu import _C, npu
 from torch_npu.npu._pools import PoolHandle, graph_pool_handle
 from torch_npu.utils._error_code import ErrCode, graph_error
 
@@ -18,17 +18,30 @@ def _check(holds: bool, message: str) -> None:
         raise RuntimeError(f"make_graphed_callables: {message}" + graph_error(ErrCode.PARAM))
 
 
+def _leaves_behind(outputs: _Tensors) -> list[torch.Tensor]:
+    """The tensors that a backward pass from these gives a gradient."""
+    pending, seen = [torch.autograd.graph.get_gradient_edge(out).node for out in outputs], {}
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen[node] = getattr(node, "variable", None)
+            pending += [following for following, _ in node.next_functions]
+    return [leaf for leaf in seen.values() if leaf is not None]
+
+
 class _Graphed:
     """One callable's two graphs, and the tensors that they read and write."""
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], allow_unused: bool):
-        self.function, self.args, self.allow_unused = function, args, allow_unused
-        self.inputs = pytree.tree_leaves(args)
+        self.function, self.allow_unused = function, allow_unused
+        samples, structure = pytree.tree_flatten(args)
         _check(
-            all(isinstance(each, torch.Tensor) for each in self.inputs),
+            all(isinstance(each, torch.Tensor) for each in samples),
             "sample_args must contain only tensors",
         )
-        self.parameters: _Tensors = ()
+        self.inputs = [each.detach().clone().requires_grad_(each.requires_grad) for each in samples]
+        self.args = pytree.tree_unflatten(self.inputs, structure)
+        self.modules: list[torch.nn.Module] = []
+        self.own_parameters: _Tensors = ()
         if isinstance(function, torch.nn.Module):
             _check(
                 not (
@@ -42,61 +55,102 @@ class _Graphed:
                 not any(buffer.requires_grad for buffer in function.buffers()),
                 "a module's buffers must have requires_grad=False",
             )
-            self.parameters = tuple(function.parameters())
+            self.function, self.modules = function.forward, list(function.modules())
+            self.own_parameters = tuple(function.parameters())
+        self.mode = self._mode()
         self.forward_graph, self.backward_graph = npu.NPUGraph(), npu.NPUGraph()
+        self.later: list[_Graphed] = []  # Those that share the pool, and were captured after this.
+        self.saved_for: object = None  # The call whose activations the pool holds.
 
-    def _gradients(self, outputs: _Tensors, output_grads: _Tensors) -> list[torch.Tensor | None]:
+    def _mode(self) -> object:
+        """What decides the callable's work, besides its arguments."""
+        return (
+            [module.training for module in self.modules],
+            [
+                (id(parameter), parameter.requires_grad)
+                for module in self.modules
+                for parameter in module._parameters.values()
+                if parameter is not None
+            ],
+            torch.is_autocast_enabled("npu") and torch.get_autocast_dtype("npu"),
+        )
+
+    def _forward(self) -> None:
+        versions = [each._version for each in self.inputs]
+        self.outputs, self.structure = pytree.tree_flatten(self.function(*self.args))
+        self.written = [i for i, each in enumerate(self.inputs) if each._version != versions[i]]
+        self.differentiable = [out for out in self.outputs if out.requires_grad]
+        found = dict.fromkeys([*self.own_parameters, *_leaves_behind(self.differentiable)])
+        inputs = set(self.inputs)
+        self.parameters = [each for each in found if each not in inputs]
+
+    def _gradients(self, output_grads: _Tensors) -> list[torch.Tensor | None]:
         """One for each input and parameter."""
         sources = [*self.inputs, *self.parameters]
-        trained = [each for each in sources if each.requires_grad]
         found = iter(
-            torch.autograd.grad(outputs, trained, output_grads, allow_unused=self.allow_unused)
+            torch.autograd.grad(
+                self.differentiable,
+                [each for each in sources if each.requires_grad],
+                output_grads,
+                retain_graph=True,  # So that the pass can be repeated.
+                allow_unused=self.allow_unused,
+            )
         )
         return [next(found) if each.requires_grad else None for each in sources]
 
     def warm_up(self) -> None:
-        outputs = [
-            out for out in pytree.tree_leaves(self.function(*self.args)) if out.requires_grad
-        ]
-        if outputs:
-            self._gradients(outputs, [torch.zeros_like(out) for out in outputs])
+        self._forward()
+        if self.differentiable:
+            self._gradients([torch.zeros_like(out) for out in self.differentiable])
+        self.outputs = self.differentiable = []
 
     def capture_forward(self, pool: PoolHandle) -> None:
         with npu.graph(self.forward_graph, pool):
-            self.outputs, self.structure = pytree.tree_flatten(self.function(*self.args))
-        self.differentiable = [out.requires_grad for out in self.outputs]
+            self._forward()
 
     def capture_backward(self, pool: PoolHandle) -> None:
-        outputs = [out for out in self.outputs if out.requires_grad]
-        self.output_grads = [torch.empty_like(out) for out in outputs]
-        if outputs:
+        self.output_grads = [torch.empty_like(out) for out in self.differentiable]
+        if self.differentiable:
             with npu.graph(self.backward_graph, pool):
-                self.grads = self._gradients(outputs, self.output_grads)
+                self.grads = self._gradients(self.output_grads)
         # Their history would tie the parameters' gradients to the capturing stream.
-        self.outputs = [out.detach() for out in self.outputs]
+        self.has_gradient = [out.requires_grad for out in self.outputs]
+        self.outputs, self.differentiable = [out.detach() for out in self.outputs], []
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._mode() != self.mode:
+            return self.function(*args, **kwargs)
+        _check(not kwargs, f"the arguments must be positional, got {list(kwargs)}")
         inputs = pytree.tree_leaves(args)
-        shapes, expected = ([list(t.shape) for t in each] for each in (inputs, self.inputs))
-        _check(shapes == expected, f"the arguments must have shapes {expected}, got {shapes}")
+        for what, read in (("shapes", lambda t: list(t.shape)), ("dtypes", lambda t: t.dtype)):
+            given, expected = ([*map(read, each)] for each in (inputs, self.inputs))
+            _check(given == expected, f"the arguments must have {what} {expected}, got {given}")
+        pairs = zip(inputs, self.inputs, strict=True)
+        if torch.is_grad_enabled() and any(a.requires_grad > b.requires_grad for a, b in pairs):
+            return self.function(*args)
         outputs = _Replay.apply(self, *inputs, *self.parameters)
+        for i in self.written:
+            inputs[i].copy_(self.inputs[i])
         return pytree.tree_unflatten(outputs, self.structure)
 
-
-def _fill(targets: _Tensors, values: _Tensors) -> None:
-    for target, value in zip(targets, values, strict=False):
-        if target.data_ptr() != value.data_ptr() or target.stride() != value.stride():
+    def replay(self, graph: "npu.NPUGraph", targets: _Tensors, values: _Tensors) -> None:
+        for target, value in zip(targets, values, strict=False):
             target.copy_(value)
+        graph.replay()
+        for other in self.later:
+            other.saved_for = None
 
 
 class _Replay(torch.autograd.Function):
+    """Copies its results out, since the next replay overwrites them."""
+
     @staticmethod
     def forward(ctx: Any, graphed: _Graphed, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        graphed.replay(graphed.forward_graph, graphed.inputs, inputs)
         ctx.graphed = graphed
-        _fill(graphed.inputs, inputs)
-        graphed.forward_graph.replay()
-        outputs = tuple(out.detach() for out in graphed.outputs)
-        pairs = zip(outputs, graphed.differentiable, strict=True)
+        ctx.call = graphed.saved_for = object()
+        outputs = tuple(out.clone() for out in graphed.outputs)
+        pairs = zip(outputs, graphed.has_gradient, strict=True)
         ctx.mark_non_differentiable(*(out for out, wanted in pairs if not wanted))
         return outputs
 
@@ -104,24 +158,23 @@ class _Replay(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         graphed: _Graphed = ctx.graphed
-        pairs = zip(grads, graphed.differentiable, strict=True)
-        _fill(graphed.output_grads, [grad for grad, wanted in pairs if wanted])
-        graphed.backward_graph.replay()
-        # Not detached: autograd would adopt such a tensor as .grad, which a replay then overwrites.
-        return None, *graphed.grads
+        if graphed.saved_for is not ctx.call:
+            _C._refuse(
+                "graph-stale-input",
+                "make_graphed_callables: a later replay has overwritten what this backward pass "
+                "needs. Run each callable once, in their order, and then the backward passes",
+            )
+        pairs = zip(grads, graphed.has_gradient, strict=True)
+        given = [grad for grad, wanted in pairs if wanted]
+        graphed.replay(graphed.backward_graph, graphed.output_grads, given)
+        return None, *(None if grad is None else grad.clone() for grad in graphed.grads)
 
 
 def _install(graphed: _Graphed) -> Callable[..., Any]:
-    module = graphed.function
-    if not isinstance(module, torch.nn.Module):
+    if not graphed.modules:
         return graphed
-    eager, captured_training = module.forward, module.training
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        return (graphed if module.training == captured_training else eager)(*args, **kwargs)
-
-    module.forward = forward
-    return module
+    graphed.modules[0].forward = graphed
+    return graphed.modules[0]
 
 
 def make_graphed_callables(
@@ -133,7 +186,8 @@ def make_graphed_callables(
 ) -> Any:
     """Graphs a callable, or a tuple of them in the order in which they will run.
 
-    A module is changed in place, and runs eagerly when it is not in the training mode of now.
+    A module is changed in place. A call runs eagerly if the training mode or autocast differs from
+    that of now, or if it needs other gradients.
     """
     _check(
         not (torch.is_autocast_enabled("npu") and torch.is_autocast_cache_enabled()),
@@ -159,7 +213,8 @@ def make_graphed_callables(
 
     # The graphs share a pool, so they are captured in the order of their replays.
     pool = graph_pool_handle() if pool is None else pool
-    for graphed in every:
+    for i, graphed in enumerate(every):
+        graphed.later = every[i + 1 :]
         graphed.capture_forward(pool)
     for graphed in reversed(every):
         graphed.capture_backward(pool)

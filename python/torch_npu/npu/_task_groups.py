@@ -1,7 +1,6 @@
 """Task groups: calls that a graph makes afresh at each replay, so that they can be replaced."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch_npu.npu.streams import current_stream
 from torch_npu.utils._error_code import ErrCode, graph_error
 
 _FUNCTIONAL = object()
+_COPIES = (torch.ops.aten.copy_.default, torch.ops.aten._to_copy.default)
 
 
 def _error(message: str) -> RuntimeError:
@@ -33,20 +33,21 @@ def _given_results(func: Operator, args: Arguments, kwargs: Options) -> Any:
     return written[0] if len(schema.returns) == 1 else tuple(written[-len(schema.returns) :])
 
 
-def _kept(value: Any) -> Any:
-    """A host argument counts with the values that it has now."""
-    return tree_map_only(torch.Tensor, lambda t: t.clone() if t.is_cpu else t.detach(), value)
-
-
 @dataclasses.dataclass
 class Call:
     func: Operator
     args: Arguments
     kwargs: Options
     results: Any = None  # Where later work looks for them, unless they are arguments.
+    replaceable: bool = True  # False for one on another stream of the capture.
 
     def __post_init__(self) -> None:
-        self.args, self.kwargs = _kept((self.args, self.kwargs))
+        self.args, self.kwargs = tree_map_only(torch.Tensor, self._kept, (self.args, self.kwargs))
+
+    def _kept(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A host argument counts with the values that it has now, unless the stream copies it."""
+        by_value = tensor.is_cpu and not (self.func in _COPIES and tensor.is_pinned())
+        return tensor.clone() if by_value else tensor.detach()
 
     def launch(self) -> None:
         results = self.func(*self.args, **self.kwargs)
@@ -54,10 +55,11 @@ class Call:
             return
         for target, result in zip(tree_leaves(self.results), tree_leaves(results), strict=True):
             if isinstance(target, torch.Tensor):
-                if target.shape != result.shape:
+                if (target.shape, target.dtype) != (result.shape, result.dtype):
                     raise _error(
-                        f"{self.func}: an update cannot change the shape of a result, got "
-                        f"{list(result.shape)} in place of {list(target.shape)}"
+                        f"{self.func}: an update cannot change the shape or dtype of a result, "
+                        f"got {result.dtype} {list(result.shape)} in place of "
+                        f"{target.dtype} {list(target.shape)}"
                     )
                 target.copy_(result)
 
@@ -68,16 +70,24 @@ class TaskGroup:
     def __init__(self) -> None:
         self.calls: list[Call] = []
 
-    def capture(self, func: Operator, args: Arguments, kwargs: Options) -> Any:
+    def capture(
+        self, func: Operator, args: Arguments, kwargs: Options, replaceable: bool = True
+    ) -> Any:
         """The graph drops the call's work, but it checks the arguments and makes the results."""
         results = func(*args, **kwargs)
-        call = Call(func, args, kwargs)
-        if _given_results(func, args, kwargs) is _FUNCTIONAL:
+        call = Call(func, args, kwargs, replaceable=replaceable)
+        if func is torch.ops.aten._to_copy.default and results.is_cpu:
+            call = Call(_COPIES[0], (results, args[0], True), {}, replaceable=replaceable)
+        elif _given_results(func, args, kwargs) is _FUNCTIONAL:
             call.results = tree_map_only(torch.Tensor, torch.Tensor.detach, results)
         self.calls.append(call)
         return results
 
     def launch(self) -> None:
+        if any(each.update is not None and each.group is self for each in list(_open.values())):
+            raise _error(
+                "replay: a task group's update has begun, and graph_task_update_end is due"
+            )
         for call in self.calls:
             call.launch()
 
@@ -86,7 +96,8 @@ class _Update:
     def __init__(self, group: TaskGroup) -> None:
         self.calls: list[Call] = []
         self.failed = False
-        self._with_results = [call for call in group.calls if call.results is not None]
+        self.replaced = [call for call in group.calls if call.replaceable]
+        self._with_results = [call for call in self.replaced if call.results is not None]
 
     def take(self, func: Operator, args: Arguments, kwargs: Options) -> Any:
         call = Call(func, args, kwargs)
@@ -108,25 +119,22 @@ class EagerMode(TorchDispatchMode):
 
 
 class _Interceptor(EagerMode):
-    """Hands the calls that launch work on one stream to `take`."""
+    """Hands the calls that launch work on one stream to its task group, or to an update of that."""
 
-    def __init__(
-        self,
-        stream: torch.Stream,
-        group: TaskGroup,
-        take: Callable[[Operator, Arguments, Options], Any],
-        update: _Update | None = None,
-    ) -> None:
+    def __init__(self, stream: torch.Stream, group: TaskGroup, update: _Update | None) -> None:
         super().__init__()
-        self.stream, self.group, self.take, self.update = stream, group, take, update
+        self.stream, self.group, self.update = stream, group, update
 
     def __torch_dispatch__(
         self, func: Operator, types: object, args: Arguments = (), kwargs: Options | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        on_stream = current_stream(self.stream.device) == self.stream
-        if on_stream and launches_work(func, args, kwargs):
-            return self.take(func, args, kwargs)
+        stream = current_stream(self.stream.device)
+        if launches_work(func, args, kwargs):
+            if self.update is None and _C._graph_of(stream) is _C._graph_of(self.stream):
+                return self.group.capture(func, args, kwargs, replaceable=stream == self.stream)
+            if self.update is not None and stream == self.stream:
+                return self.update.take(func, args, kwargs)
         return func(*args, **kwargs)
 
 
@@ -160,8 +168,7 @@ def graph_task_group_begin(stream: torch.Stream) -> None:
     if graph is None:
         raise _error("graph_task_group_begin: the stream is not capturing a graph")
     graph.begin_task_group()
-    group = TaskGroup()
-    _enter(_Interceptor(stream, group, group.capture))
+    _enter(_Interceptor(stream, TaskGroup(), None))
 
 
 def graph_task_group_end(stream: torch.Stream) -> TaskGroup:
@@ -182,8 +189,7 @@ def graph_task_update_begin(stream: torch.Stream, handle: TaskGroup) -> None:
         )
     if stream in _open or _C._graph_of(stream) is not None:
         raise _error("graph_task_update_begin: the stream is already updating or capturing")
-    update = _Update(handle)
-    _enter(_Interceptor(stream, handle, update.take, update))
+    _enter(_Interceptor(stream, handle, _Update(handle)))
 
 
 def graph_task_update_end(stream: torch.Stream) -> None:
@@ -193,9 +199,10 @@ def graph_task_update_end(stream: torch.Stream) -> None:
     group = _leave(stream).group
     if update.failed:
         return
-    if len(update.calls) != len(group.calls):
+    if len(update.calls) != len(update.replaced):
         raise _error(
-            f"An update must make as many calls as its task group, {len(group.calls)}, "
+            f"An update must make as many calls as its task group, {len(update.replaced)}, "
             f"got {len(update.calls)}"
         )
-    group.calls = update.calls
+    new = iter(update.calls)
+    group.calls = [next(new) if call.replaceable else call for call in group.calls]

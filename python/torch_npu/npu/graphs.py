@@ -14,6 +14,7 @@ from torch_npu.npu._cuda_segments import CudaSegments
 from torch_npu.npu._devices import current_device, synchronize
 from torch_npu.npu._graphed_callables import make_graphed_callables
 from torch_npu.npu._hardware import super_kernel_scope_begin, super_kernel_scope_end
+from torch_npu.npu._host_state import HostState
 from torch_npu.npu._pools import CudaPool, Pool, PoolHandle, graph_pool_handle
 from torch_npu.npu._task_groups import (
     graph_task_group_begin,
@@ -53,6 +54,7 @@ class NPUGraph:
 
     def __init__(self) -> None:
         self._graph: _C._Graph | None = None
+        self._host_state: HostState | None = None
         self._pool: Pool | None = None
         self._capture_stream: torch.Stream | None = None
         self.auto_dispatch_capture = False
@@ -78,11 +80,13 @@ class NPUGraph:
             self._graph = _C._Graph.on_cuda(mode, segments)
         else:
             self._graph = _C._Graph.on_host(mode, memory.engine)
+        self._host_state = HostState(self._graph)
+        torch.clear_autocast_cache()  # Each replay must cast the weights anew.
         self._pool, self._capture_stream = memory, streams.current_stream()
         memory.users.add(self)
 
     def capture_end(self) -> None:
-        if self._capture_stream is None:
+        if self._capture_stream is None or self._host_state is None:
             raise _error("capture_end: the graph is not being captured")
         if streams.current_stream() != self._capture_stream:
             raise _error("Capture must end on the same stream it began on")
@@ -91,17 +95,24 @@ class NPUGraph:
         except BaseException:
             self.reset()
             raise
+        self._host_state.settle(kept=True)
 
     def _end_capture(self) -> None:
-        if self._graph is not None and self._capture_stream is not None:
-            self._capture_stream = None
-            _task_groups.abandon(self._graph)
+        if self._graph is None or self._host_state is None or self._capture_stream is None:
+            return
+        self._capture_stream = None
+        torch.clear_autocast_cache()  # The captured casts have no values yet.
+        _task_groups.abandon(self._graph)
+        try:
             self._graph.end()
+        finally:
+            self._host_state.end(self._graph)
 
     def replay(self) -> None:
         """Launches the captured work on the current stream."""
-        if self._graph is None:
+        if self._graph is None or self._host_state is None:
             raise _error("replay needs a preceding successful capture")
+        self._host_state.check()
         self._graph.replay()
 
     def update(self, cpu_update_input: list[dict[str, Any]]) -> None:
@@ -114,9 +125,11 @@ class NPUGraph:
         """Drops the graph, or the capture in progress, and lets go of the pool."""
         with contextlib.suppress(RuntimeError):
             self._end_capture()
+        if self._host_state is not None:
+            self._host_state.settle(kept=False)
         if self._pool is not None:
             self._pool.users.discard(self)
-        self._graph = self._pool = None
+        self._graph = self._host_state = self._pool = None
         self.auto_dispatch_capture = False
         self.graph_dispatch_mode = AutoDispatch()
 

@@ -7,6 +7,7 @@
 #include <memory>
 #include <mutex>
 
+#include "runtime/capture.h"
 #include "runtime/devices.h"
 #include "runtime/error.h"
 #include "runtime/host/host_stream.h"
@@ -76,6 +77,8 @@ c10::DataPtr own_twin(c10::Storage twin, int device) {
       with_torch_memory_errors([&] { return memory.charge(data, twin.nbytes()); });
   report_memory(device, data, static_cast<int64_t>(charge.block));
   auto* allocation = new Allocation{.twin = std::move(twin), .memory = &memory, .charge = charge};
+  allocation->captured =
+      any_stream_captures() && capture_of(peek_current_stream(device)) != nullptr;
   if (is_traced(*allocation)) [[unlikely]] {
     trace::notify_even_if_unseen(&trace::Observer::allocated, traced_block(*allocation),
                                  peek_current_stream(device));

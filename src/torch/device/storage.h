@@ -30,6 +30,7 @@ struct Allocation {
   c10::Storage twin;
   DeviceMemory* memory;
   DeviceMemory::Charge charge;
+  bool captured = false;  // Made during a capture, from the graph's pool.
   int8_t format = kFormatNd;
   std::vector<int64_t> base_sizes;  // The shape that the format was chosen for, if it was.
   c10::SmallVector<Stream*, 1> recorded_streams;

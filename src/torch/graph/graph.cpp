@@ -62,6 +62,7 @@ std::shared_ptr<Graph> Graph::begin(CaptureMode mode, CudaSegments segments) {
 std::shared_ptr<Graph> Graph::start() {
   generators_ = {default_generator(origin_.device())};
   join(origin_);
+  GraphInputs::watch_operators(true);
   trace::notify(&trace::Observer::capture_began, this, origin_);
   try {
     open_segment();
@@ -91,6 +92,7 @@ void Graph::join(Stream& stream) {
 }
 
 void Graph::release_streams() {
+  GraphInputs::watch_operators(false);
   trace::notify(&trace::Observer::capture_ended, this);
   for (const auto& [key, member] : std::exchange(streams_, {}))
     set_capture(*member.stream, nullptr);
@@ -111,6 +113,7 @@ void Graph::end() {
          "the capture ended with unjoined work on another stream: make the stream on which it "
          "began wait for that one first");
   }
+  inputs_.finish();
   complete_ = true;
   // To the trace a replay is one launch, which would misstate one that waits half-way.
   if (std::ranges::any_of(steps_, [](const Step& step) { return step.ready != nullptr; })) {
@@ -252,6 +255,7 @@ void Graph::replay() {
   if (capture_of(runtime_stream(stream)) != nullptr) {
     fail(ErrorCode::kNotSupported, "a graph cannot be replayed while the stream is capturing");
   }
+  inputs_.check();
   trace::notify(&trace::Observer::graph_replayed, this, runtime_stream(stream));
   ++*replays_;
   RECORD_FUNCTION("NPUGraph.replay", c10::ArrayRef<const c10::IValue>());

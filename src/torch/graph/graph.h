@@ -16,6 +16,7 @@
 #include "runtime/capture.h"
 #include "runtime/export.h"
 #include "torch/graph/held_streams.h"
+#include "torch/graph/inputs.h"
 
 namespace anynpu::backend {
 
@@ -82,6 +83,7 @@ class ANYNPU_API Graph final : public Capture, public std::enable_shared_from_th
   // On the host: what gives one kernel its CPU generator at each replay.
   std::function<at::Generator()> draw(const at::Generator& generator);
 
+  GraphInputs& inputs() { return inputs_; }
   const std::shared_ptr<HostPool>& host_pool() const { return host_pool_; }
   bool forbids_waits_on_this_thread() const;
 
@@ -111,6 +113,7 @@ class ANYNPU_API Graph final : public Capture, public std::enable_shared_from_th
   bool has_drawn_ = false;
   bool complete_ = false;
 
+  GraphInputs inputs_;
   CudaSegments cuda_;
   std::vector<at::Generator> generators_;
   std::shared_ptr<HostPool> host_pool_;

@@ -1,9 +1,7 @@
-"""The handlers' base class and registry, and those of the attention operators."""
+"""The handlers' base class and registry, and the handler of attention's lengths."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, TypeVar
-
-import torch
 
 _Spec = tuple[str, int | str, str]
 _Handler = TypeVar("_Handler", bound="type[NpuGraphOpHandler]")
@@ -42,13 +40,12 @@ class NpuGraphOpHandler:
         """Changes the record's `args` and `kwargs`. Its `op_cache_entry` is the operator."""
         func = dispatch_record.op_cache_entry
         names = [argument.name for argument in func._schema.arguments]
-        for _, place, key in cls.get_update_specs(func.__name__):
+        for _, place, key in cls._specs_of(func):
             if key not in update_input:
                 continue
             position = place if isinstance(place, int) else names.index(place)
             value = update_input[key]
-            wants_list = "List" in str(func._schema.arguments[position].type)
-            if wants_list and isinstance(value, torch.Tensor):
+            if "List" in str(func._schema.arguments[position].type) and hasattr(value, "tolist"):
                 value = value.tolist()
             if position < len(dispatch_record.args):
                 dispatch_record.args[position] = value
@@ -56,8 +53,9 @@ class NpuGraphOpHandler:
                 dispatch_record.kwargs[names[position]] = value
 
     @classmethod
-    def _applies_to(cls, args: Sequence[Any]) -> bool:
-        return True
+    def _specs_of(cls, func: Any) -> list[_Spec]:
+        specs = cls.get_update_specs
+        return specs(func.__name__) or specs(func.overloadpacket.__name__)
 
 
 _NPU_GRAPH_OP_HANDLERS: dict[str, type[NpuGraphOpHandler]] = {}
@@ -74,29 +72,27 @@ def register_npu_graph_handler(op_names: str | Iterable[str]) -> Callable[[_Hand
     return register
 
 
-_LENGTHS = {
-    "npu_fused_infer_attention_score": ("actual_seq_lengths", "actual_seq_lengths_kv"),
-    "npu_fused_infer_attention_score_v2": ("actual_seq_qlen", "actual_seq_kvlen"),
-    "_npu_paged_attention": ("context_lens",),
-    "npu_multi_head_latent_attention": ("context_lens",),
-}
-# The _v3 forms are made of the others.
-_TRAINING = [f"npu_fusion_attention{grad}{v3}" for grad in ("", "_grad") for v3 in ("", "_v3")]
+def lengths_of(func: Any) -> list[str]:
+    """The arguments in which an operator takes the lengths of its sequences from the host."""
+    names = [argument.name for argument in func._schema.arguments]
+    if func.__name__.partition(".")[0].endswith("_workspace"):  # Only sizes a buffer.
+        return []
+    return [name for name in names if name.startswith("actual_seq_") or name == "context_lens"]
 
 
-@register_npu_graph_handler(name + end for name in _LENGTHS for end in ("", ".default", ".out"))
 class _Lengths(NpuGraphOpHandler):
     @classmethod
-    def get_update_specs(cls, op_name: str) -> list[_Spec]:
-        name = op_name.partition(".")[0]
-        operator = getattr(torch.ops.npu, name, None) or getattr(torch.ops.atb, name, None)
-        keys = _LENGTHS.get(name, ("actual_seq_qlen", "actual_seq_kvlen"))
-        arguments = operator.default._schema.arguments if operator else []
-        return [("arg", i, each.name) for i, each in enumerate(arguments) if each.name in keys]
+    def _specs_of(cls, func: Any) -> list[_Spec]:
+        return [("kwarg", name, name) for name in lengths_of(func)]
 
 
-@register_npu_graph_handler(_TRAINING)
-class _PackedLengths(_Lengths):
-    @classmethod
-    def _applies_to(cls, args: Sequence[Any]) -> bool:
-        return any(isinstance(value, str) and value.upper() == "TND" for value in args[:6])
+def handler_of(func: Any, args: Sequence[Any]) -> type[NpuGraphOpHandler] | None:
+    """Ascend updates attention that can write to given outputs, and packed training attention."""
+    handlers = _NPU_GRAPH_OP_HANDLERS
+    if handler := handlers.get(func.__name__) or handlers.get(func.overloadpacket.__name__):
+        return handler
+    if func.namespace not in ("npu", "atb") or not lengths_of(func):
+        return None
+    has_out = func._schema.is_mutable or "out" in func.overloadpacket.overloads()
+    is_packed = any(isinstance(value, str) and value.upper() == "TND" for value in args)
+    return _Lengths if has_out or is_packed else None
