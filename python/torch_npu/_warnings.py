@@ -12,10 +12,8 @@ _OUR_PACKAGES = ("torch", "torch_npu", "anynpu")
 
 
 def should_warn() -> bool:
-    """False on every rank but the first, and when the user has switched our warnings off."""
     variable = os.environ.get("TORCH_NPU_WARNING_DISABLE")
-    disabled = (variable or os.environ.get("TORCH_NPU_DISABLED_WARNING")) == "1"
-    return not disabled and os.environ.get("RANK", "0") == "0"
+    return (variable or os.environ.get("TORCH_NPU_DISABLED_WARNING")) != "1"
 
 
 def _frames_outside_pytorch() -> Iterator[tuple[int, FrameType]]:

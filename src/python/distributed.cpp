@@ -16,9 +16,11 @@ using OptionsPtr = c10::intrusive_ptr<GroupOptions>;
 
 std::shared_ptr<hccl::Transport> connect(const StorePtr& store, int rank, int size,
                                          const OptionsPtr& options) {
-  const py::object backend = py::module_::import("torch_npu.distributed._connect")
-                                 .attr("connect")(store, rank, size, options);
-  return hccl::make_transport(backend.cast<c10::intrusive_ptr<c10d::Backend>>());
+  using Library = std::optional<c10::intrusive_ptr<c10d::Backend>>;
+  const py::object made = py::module_::import("torch_npu.distributed._connect")
+                              .attr("connect")(store, rank, size, options);
+  const auto [gloo, nccl] = made.cast<std::pair<Library, Library>>();
+  return hccl::make_transport(gloo.value_or(nullptr), nccl.value_or(nullptr));
 }
 
 void bind_options(const py::handle& group) {

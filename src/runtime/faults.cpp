@@ -21,11 +21,18 @@ struct Fault {
   uint64_t source;
   Error error;
   pid_t process;
+  uint64_t thrown_at = UINT64_MAX;
 };
 using Faults = std::multimap<uint64_t, Fault>;  // By serial number.
 
 std::atomic<uint64_t> g_serial{0};
 std::atomic<bool> g_has_faults{false};
+
+// The latest that have been thrown. Guarded like the others.
+Faults& thrown_faults() {
+  static auto* const thrown = new Faults;
+  return *thrown;
+}
 
 void change_faults(const std::function<void(Faults&)>& change) {
   static auto* const faults = new Guarded<Faults>;
@@ -72,14 +79,14 @@ void Lineage::forget(const Past& settled) {
   if (others_ == settled.others) others_.reset();
 }
 
-void post_fault(Launch launch, const Error& error, bool inherited) {
+void post_fault(Launch launch, const Error& error, bool excused) {
   change_faults([&](Faults& faults) {
     const bool is_full = faults.size() >= kMaxFaults;
     const auto stands_for_it = [&](const Faults::value_type& entry) {
       return entry.second.source == launch.source && (is_full || entry.first == launch.serial);
     };
     if (std::ranges::any_of(faults, stands_for_it)) return;
-    faults.emplace(launch.serial, Fault{launch.source, error, inherited ? 0 : getpid()});
+    faults.emplace(launch.serial, Fault{launch.source, error, excused ? 0 : getpid()});
   });
 }
 
@@ -98,10 +105,26 @@ void throw_faults(const Past& done) {
     std::erase_if(faults, [&](const Faults::value_type& entry) {
       if (!includes(done, {.source = entry.second.source, .serial = entry.first})) return false;
       if (!first) first = entry.second.error;
+      if (thrown_faults().size() >= kMaxFaults) thrown_faults().erase(thrown_faults().begin());
+      thrown_faults().insert(entry)->second.thrown_at = ++g_serial;
       return true;
     });
   });
   if (first) throw Error(*first);
+}
+
+std::optional<Error> find_fault(const Past& done) {
+  collect_reports();
+  std::optional<Error> first;
+  change_faults([&](Faults& faults) {
+    for (const Faults* kind : {&thrown_faults(), &faults}) {
+      for (const auto& [serial, fault] : *kind) {
+        if (first || fault.thrown_at <= done.own.serial) continue;
+        if (includes(done, {.source = fault.source, .serial = serial})) first = fault.error;
+      }
+    }
+  });
+  return first;
 }
 
 std::vector<Error> take_own_faults() {

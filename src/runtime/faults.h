@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "runtime/error.h"
@@ -46,8 +47,8 @@ class ANYNPU_API Lineage {
   std::shared_ptr<const std::vector<Launch>> others_;
 };
 
-// An `inherited` fault is the parent process's to answer for at exit.
-ANYNPU_API void post_fault(Launch launch, const Error& error, bool inherited = false);
+// An `excused` fault, such as the parent process's, does not count at exit.
+ANYNPU_API void post_fault(Launch launch, const Error& error, bool excused = false);
 // For a fault that the program has been told of in another way.
 ANYNPU_API void withdraw_fault(Launch launch);
 
@@ -56,6 +57,9 @@ ANYNPU_API bool any_fault() noexcept;
 
 // Takes the faults of work that is done, and throws the first.
 ANYNPU_API void throw_faults(const Past& done);
+
+// The first fault of work that is done, unless it had been thrown when `done` was noted.
+ANYNPU_API std::optional<Error> find_fault(const Past& done);
 
 std::vector<Error> take_own_faults();
 

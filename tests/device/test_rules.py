@@ -1,5 +1,3 @@
-import warnings
-
 import pytest
 import torch
 
@@ -52,8 +50,5 @@ def test_the_modes(mode, dtype, warned):
     ]
 
 
-def test_other_ranks_are_quiet(monkeypatch):
-    monkeypatch.setenv("RANK", "1")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert torch.npu.get_device_capability() is None
+def test_every_rank_warns():
+    assert "UserWarning" in run_python("torch.npu.get_device_capability()", RANK=1).stderr

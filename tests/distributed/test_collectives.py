@@ -228,17 +228,15 @@ def messages(rank, size):
 
 
 @case
-def messages_match_by_order_and_tags_warn(rank, size):
+def tagged_messages_arrive_in_their_order(rank, size):
     if size == 1 or rank > 1:
         return
-    with pytest.warns(UserWarning, match="tag=[13] has no effect") as caught:
-        for tag, count in [(1, 5), (2, 0), (3, 2)]:
-            if rank == 0:
-                dist.send(values(tag, count).npu(), 1, tag=tag)
-            else:
-                dist.recv(got := room(count), 0, tag=4 - tag)
-                same(got, values(tag, count))
-    assert len(caught) == 1
+    for tag, count in [(1, 5), (2, 0), (1, 2)]:
+        if rank == 0:
+            dist.send(values(tag, count).npu(), 1, tag=tag)
+        else:
+            dist.recv(got := room(count), 0, tag=tag)
+            same(got, values(tag, count))
 
 
 @case

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+import warnings
 
 import pytest
 import torch
@@ -127,6 +128,54 @@ def ranks_disagree(rank, size):
     same(x, torch.full((4,), 2.0))
 
 
+def spoiled(x):
+    """Work that fails after its launch."""
+    index = torch.full((4,), 7, device="npu")
+    torch.npu._sleep(50_000_000)
+    return x.gather(0, index)
+
+
+@case
+def an_error_of_queued_work_reaches_the_peers(rank, size):
+    x = torch.ones(4).npu()
+    torch.npu.synchronize()
+    for call in (dist.all_reduce, lambda y: dist.recv(y, 0) if rank else dist.send(y, 1)):
+        with torch.npu.stream(torch.npu.Stream()), pytest.raises(RuntimeError) as caught:
+            call(y := x.clone() if rank else spoiled(x))
+            y.cpu()
+        caught.match("work that failed on rank 0: .*7" if rank else "7")
+        dist.all_reduce(y := x.clone())
+        same(y, torch.full((4,), 2.0))
+
+
+@case
+def messages_never_cross(rank, size):
+    group = dist.new_group()
+    one, two = torch.ones(2).npu(), torch.full((2,), 2.0).npu()
+    for pattern, receive in {
+        "is Float with tag 1, but rank 1 expects Float with tag 2": (two, 0, group, 2),
+        "is Float with tag 1, but rank 1 expects Int with tag 1": (one.int(), 0, group, 1),
+    }.items():
+        if rank == 0:
+            dist.send(one, 1, group, tag=1)
+        else:
+            with fails(f"{pattern}.*hccl-message-order"):
+                dist.recv(*receive)
+        dist.reinit_process_group(group)
+
+    with fails("in parts #.* but rank 1"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        dist.all_reduce_coalesced([one[: 1 + rank], two[: 2 - rank]], group=group)
+
+
+@case
+def a_batch_that_was_left_open_swallows_no_message(rank, size):
+    group = dist.new_group()
+    backend_of(group)._group_start()
+    with pytest.raises(RuntimeError, match="start only when it ends"):
+        dist.recv(torch.ones(2).npu(), 1 - rank, group)
+
+
 def killed(rank, x):
     if rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
@@ -144,6 +193,10 @@ def leaves_work_behind(rank, x):
         same(x, torch.full((4,), 2.0))
 
 
+def never_asks(rank, x):
+    dist.all_reduce(x[: 1 + rank], async_op=True)
+
+
 def interrupted(rank, x):
     if rank == 1:
         time.sleep(60)  # Until the parent ends it.
@@ -157,6 +210,7 @@ def endings(folder):
     for ending, expected in [
         (killed, [0, -signal.SIGKILL]),
         (leaves_work_behind, [0, 0]),
+        (never_asks, [1, 1]),
         (interrupted, [-signal.SIGINT, -signal.SIGKILL]),
     ]:
         children = []

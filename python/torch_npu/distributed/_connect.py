@@ -37,8 +37,10 @@ class _Place(TypedDict):
     gpus: list[str]  # The GPU of each of its npu devices. Empty if it cannot use NCCL.
 
 
-def connect(store: dist.Store, rank: int, size: int, options: ProcessGroupHCCL.Options) -> Any:
-    """Every rank of the group must call this."""
+def connect(
+    store: dist.Store, rank: int, size: int, options: ProcessGroupHCCL.Options
+) -> tuple[Any, Any]:
+    """Gloo and NCCL, each None if it is not needed. Every rank of the group must call this."""
     if not 0 <= rank < size:
         raise ValueError(f"rank must be from 0 to {size - 1}, got {rank}")
     _check_config(options.hccl_config)
@@ -57,14 +59,19 @@ def connect(store: dist.Store, rank: int, size: int, options: ProcessGroupHCCL.O
         ) from error
     places: list[_Place] = [json.loads(value) for value in store.multi_get(keys)]
 
-    if _each_has_a_gpu([place["gpus"] for place in places]):
-        nccl: Any = dist.ProcessGroupNCCL.Options()
-        nccl._timeout = timeout
-        nccl.is_high_priority_stream = options.is_high_priority_stream
-        nccl.global_ranks_in_group = options.global_ranks_in_group
-        nccl.group_name = options.group_id
-        return dist.ProcessGroupNCCL(store, rank, size, nccl)
+    if not _each_has_a_gpu([place["gpus"] for place in places]):
+        return _gloo(store, rank, places, timeout), None
+    nccl: Any = dist.ProcessGroupNCCL.Options()
+    nccl._timeout = timeout
+    nccl.is_high_priority_stream = options.is_high_priority_stream
+    nccl.global_ranks_in_group = options.global_ranks_in_group
+    nccl.group_name = options.group_id
+    referee = _gloo(dist.PrefixStore("gloo", store), rank, places, timeout) if size > 1 else None
+    return referee, dist.ProcessGroupNCCL(store, rank, size, nccl)
 
+
+def _gloo(store: dist.Store, rank: int, places: list[_Place], timeout: timedelta) -> Any:
+    size = len(places)
     library: Any = dist.ProcessGroupGloo
     address = None if os.environ.get("GLOO_SOCKET_IFNAME") else _own_address(places)
     if address is None:

@@ -3,7 +3,12 @@
 import os
 import time
 
-from torch_npu._warnings import should_warn as _should_print_warning  # noqa: F401
+from torch_npu._warnings import should_warn
+
+
+def _should_print_warning() -> bool:
+    """For clients that print on the first rank only."""
+    return should_warn() and os.environ.get("RANK", "0") == "0"
 
 
 def _print_log(level: str, message: str) -> None:

@@ -121,7 +121,7 @@ class WorkQueue::Registry {
                  {ErrorDomain::kPta, ErrorCode::kUnavailable,
                   "work that was pending at fork() never ran in this process; synchronize before "
                   "forking"},
-                 /*inherited=*/true);
+                 /*excused=*/true);
       queue->done_ = queue->last_ticket();
     }
   }

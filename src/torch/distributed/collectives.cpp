@@ -4,6 +4,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
+#include <c10/util/hash.h>
 
 #include <algorithm>
 #include <numeric>
@@ -242,7 +243,9 @@ Pending all_reduce(Communicator& group, const Tensors& tensors, const ReduceOp& 
                                             const Tensors& out) {
     const Reducer reducer = make(in, out[0]);
     const Tensor row = packed(out), values = reducer.encode(row);
-    agree_on_size(transport, "all_reduce with " + reducer.describe(), row);
+    const std::string parts =  // Their bounds must agree too.
+        out.size() == 1 ? "" : concat(" in parts #", c10::get_hash(bytes_in_each(out)));
+    agree_on_size(transport, "all_reduce with " + reducer.describe() + parts, row);
     transport.all_reduce(values, reducer.reduction());
     reducer.decode(values, row, transport.size());
     unpack(row, out);
@@ -410,7 +413,7 @@ Pending pass(Communicator& group, const Message& message) {
       [](Transport& transport, std::span<const Message> one) { transport.pass(one[0]); });
 }
 
-std::vector<Pending> pass_together(Communicator& group, std::span<const Message> messages) {
+std::vector<Pending> pass_together(Communicator& group, std::vector<Message> messages) {
   constexpr std::string_view kOp = "batch_isend_irecv";
   int64_t unmatched = 0;
   for (const Message& message : messages) {
@@ -418,6 +421,18 @@ std::vector<Pending> pass_together(Communicator& group, std::span<const Message>
     unmatched += message.outgoing ? 1 : -1;
   }
   require(unmatched == 0, kOp, "a rank must receive as many messages from itself as it sends");
+  if (messages.empty()) return {};
+
+  Tensors inputs, outputs;
+  for (const Message& message : messages) {
+    (message.outgoing ? inputs : outputs).push_back(message.tensor);
+  }
+  check_tensors(kOp, inputs, outputs);
+  separate(kOp, inputs, outputs, [](size_t) { return false; });
+  auto input = inputs.begin();
+  for (Message& message : messages) {
+    if (message.outgoing) message.tensor = *input++;
+  }
 
   // Under Gloo, the lanes of the peers already run side by side.
   std::vector<Pending> launched;
@@ -430,8 +445,10 @@ std::vector<Pending> pass_together(Communicator& group, std::span<const Message>
     }
   }
   if (together.empty()) return launched;
+  Communicator::Route route;
+  if (!group.is_nccl()) route.emplace(group.rank(), true);
   launched.push_back(launch_messages(
-      group, kOp, std::move(together), /*route=*/{},
+      group, kOp, std::move(together), route,
       [](Transport& transport, std::span<const Message> all) { transport.exchange(all); }));
   return launched;
 }

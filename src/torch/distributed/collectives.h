@@ -1,6 +1,6 @@
 #pragma once
 
-#include <span>
+#include <vector>
 
 #include "torch/distributed/communicator.h"
 #include "torch/distributed/reductions.h"
@@ -42,6 +42,6 @@ Pending barrier(Communicator& group, int device, const Launch& how);
 
 Pending pass(Communicator& group, const Message& message);
 // The messages may be in any order, and go to this rank itself.
-std::vector<Pending> pass_together(Communicator& group, std::span<const Message> messages);
+std::vector<Pending> pass_together(Communicator& group, std::vector<Message> messages);
 
 }  // namespace anynpu::hccl

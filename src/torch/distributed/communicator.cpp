@@ -5,12 +5,10 @@
 #include "runtime/capture.h"
 #include "runtime/devices.h"
 #include "runtime/error.h"
+#include "runtime/faults.h"
 #include "runtime/fork.h"
-#include "runtime/rule_table.h"
-#include "torch/device/formats.h"
 #include "torch/device/storage.h"
 #include "torch/device/streams.h"
-#include "torch/forward/twins.h"
 
 namespace anynpu::hccl {
 namespace {
@@ -33,34 +31,13 @@ std::vector<std::shared_ptr<Communicator>> live_communicators() {
   return live;
 }
 
-// Returns their device.
-int check_tensors(std::string_view op, const Tensors& inputs, const Tensors& outputs) {
-  std::optional<c10::Device> device;
-  for (const Tensors* side : {&inputs, &outputs}) {
-    for (const at::Tensor& tensor : *side) {
-      if (!tensor.is_privateuseone() || tensor.layout() != c10::kStrided || tensor.is_nested()) {
-        throw Error(ErrorDomain::kDist, ErrorCode::kType,
-                    concat(op, ": tensors must be dense and on the npu device, got a ",
-                           tensor.layout(), " tensor on ", tensor.device()));
-      }
-      if (device && *device != tensor.device()) {
-        throw Error(
-            ErrorDomain::kDist, ErrorCode::kParam,
-            concat("Corresponding input/output tensors to ", op,
-                   " must all reside on the same device, got ", *device, " and ", tensor.device()));
-      }
-      device = tensor.device();
-      backend::check_readable(op, tensor);
-      if (tensor.storage_offset() != 0 && backend::is_internal(backend::format_of(tensor))) {
-        refuse(rules::kHcclFormatOffset,
-               concat(op, ": For a tensor of internal format, it's storage_offset must be 0, got ",
-                      tensor.storage_offset()),
-               ErrorDomain::kDist);
-      }
-    }
-  }
-  if (!device) throw Error(ErrorDomain::kDist, ErrorCode::kParam, concat(op, ": got no tensors"));
-  return device->index();
+// The one overlap that Gloo and NCCL take: the smaller tensor is this rank's part of the larger.
+bool is_own_part(const at::Tensor& a, const at::Tensor& b, int rank, int size) {
+  const at::Tensor& part = a.numel() < b.numel() ? a : b;
+  const at::Tensor& whole = a.numel() < b.numel() ? b : a;
+  return part.is_contiguous() && whole.is_contiguous() && whole.nbytes() == part.nbytes() * size &&
+         part.const_data_ptr() ==
+             static_cast<const char*>(whole.const_data_ptr()) + (part.nbytes() * rank);
 }
 
 }  // namespace
@@ -79,13 +56,15 @@ struct Communicator::Link {
     if (!broken) broken = why.substr(0, why.find("\nException raised from"));
   }
 
+  // For work that waits for the peers. If it fails, the ranks are out of step.
   void run(const std::string& label, const std::function<void()>& work) {
     if (const std::optional<std::string> why = why_broken()) throw std::runtime_error(*why);
     try {
       work();
+    } catch (const PeerFault&) {
+      throw;
     } catch (const std::exception& error) {
-      // NCCL reports its own failures, and what it throws here leaves the group usable.
-      if (!transport->is_nccl()) mark_broken(concat(label, " failed earlier: ", error.what()));
+      mark_broken(concat(label, " failed earlier: ", error.what()));
       throw;
     }
   }
@@ -123,10 +102,9 @@ std::shared_ptr<Communicator> Communicator::find(std::string_view name) {
 
 void Communicator::close_all(bool finish) {
   if (is_forked_child()) return;
-  std::vector<std::shared_ptr<Communicator>> live = live_communicators();
-  std::erase_if(live, [](const auto& communicator) { return communicator->is_nccl(); });
+  const std::vector<std::shared_ptr<Communicator>> live = live_communicators();
   const auto stop = c10::make_scope_exit([&] {  // Also when Ctrl-C ends the wait.
-    for (const auto& communicator : live) communicator->abort();
+    for (const auto& communicator : live) communicator->link()->transport->stop_waiting();
   });
   if (!finish) return;
   for (const auto& communicator : live) communicator->drain(/*receives_too=*/false);
@@ -199,6 +177,11 @@ Pending Communicator::launch(std::string_view op, Tensors inputs, Tensors output
     throw_failure(concat("hccl ", op, " cannot run, because ", *why));
   }
 
+  separate(op, inputs, outputs, [&](size_t i) {
+    return i < outputs.size() &&
+           (inputs[i].is_same(outputs[i]) || is_own_part(inputs[i], outputs[i], rank_, size_));
+  });
+
   std::unique_lock launching(launch_mutex_);
   std::string label = "hccl " + std::string(op);
   {
@@ -217,13 +200,26 @@ Pending Communicator::launch(std::string_view op, Tensors inputs, Tensors output
       }
     }
   }
+  // This rank meets a fault of its own work through its streams. Its peers must be told.
+  const bool gives = !inputs.empty() && size_ > 1 && (!route || route->first != rank_);
+  const Past past = gives ? backend::current_stream(device).lineage().past() : Past();
   Job job{.name = op, .inputs = std::move(inputs), .outputs = std::move(outputs)};
-  job.run = [used, label, route, timeout = how.timeout, run = std::move(run)](const Tensors& in,
-                                                                              const Tensors& out) {
-    used->run(label, [&] {
-      if (!route) used->transport->limit_next(timeout);
-      run(*used->transport, in, out);
-    });
+  job.run = [used, label, route, past, timeout = how.timeout, run = std::move(run)](
+                const Tensors& in, const Tensors& out) -> Check {
+    Transport& transport = *used->transport;
+    if (!route) transport.limit_next(timeout);
+    if (!transport.is_nccl()) {
+      used->run(label, [&] {
+        const std::optional<Error> fault = find_fault(past);
+        if (!fault) return run(transport, in, out);
+        transport.pass_fault(fault->message(), route ? std::optional(route->first) : std::nullopt);
+      });
+      return nullptr;
+    }
+    run(transport, in, out);  // What NCCL throws at a launch leaves the group usable.
+    Check check = transport.take_check();
+    if (!check) return nullptr;
+    return [used, label, check = std::move(check)] { used->run(label, check); };
   };
   Pending pending = lane.launch(std::move(job), std::move(label));
   launching.unlock();
@@ -246,6 +242,10 @@ void Communicator::set_timeout(std::chrono::milliseconds timeout) {
 void Communicator::reconnect(std::shared_ptr<Transport> transport) {
   abort();
   drain(/*receives_too=*/true);
+  {
+    const std::scoped_lock lock(launch_mutex_);
+    for (const auto& [route, lane] : lanes_) lane->forget_failures();
+  }
   auto fresh = std::make_shared<Link>(std::move(transport));
   const std::scoped_lock lock(mutex_);
   std::swap(link_, fresh);
@@ -253,7 +253,7 @@ void Communicator::reconnect(std::shared_ptr<Transport> transport) {
 
 void Communicator::abort() {
   const std::shared_ptr<Link> used = link();
-  used->mark_broken("the group was aborted");
+  used->mark_broken(kAborted);
   used->transport->abort();
 }
 

@@ -25,6 +25,8 @@
 namespace anynpu::hccl {
 namespace {
 
+constexpr std::string_view kPeerIsGone = "a rank has died or given up. ";
+
 Error as_stream_error(const std::string& failure) {
   return {ErrorDomain::kDist, ErrorCode::kUnavailable, failure};
 }
@@ -57,17 +59,20 @@ std::string explain(const std::string& label, std::string_view cause) {
   if (cause.find("Timed out") != std::string_view::npos) {
     hint = "a rank did not join it in time (HCCL's error EI0002). ";
   } else if (cause.find("by peer") != std::string_view::npos) {
-    hint = "a rank has died or given up. ";
+    hint = kPeerIsGone;
   }
   return concat(label, " failed: ", hint, cause);
 }
 
 // What a job on the worker shares with those who wait for it.
 struct Outcome {
-  void fail(const std::string& why) {
+  // A receive that was posted in case of a message need not fail a process that never asks for it.
+  void fail(const std::string& why, bool is_receive) {
+    const bool was_not_served =
+        why.find(kAborted) != std::string::npos || why.find(kPeerIsGone) != std::string::npos;
     const std::scoped_lock lock(mutex);
     failure = why;
-    post_fault(launch, as_stream_error(why));
+    post_fault(launch, as_stream_error(why), /*excused=*/is_receive && was_not_served);
   }
 
   // For a caller who tells the program, so that no stream need.
@@ -243,27 +248,40 @@ Pending Lane::launch(Job job, std::string label) {
 
   const auto state = std::make_shared<Pending::State>(
       Pending::State{.label = std::move(label), .stream = streams_->id});
-  if (const backend::SpanScope span(lane); on_worker_) {
+  const std::string_view name = job.name;
+  const auto push = [&](std::function<void()> work) {
     // Queued even when launches are blocking: a send and a receive may depend on each other.
-    const std::string_view name = job.name;
     state->queue = &streams_->queue();
     state->outcome->launch = new_launch(lane.lineage().source());
-    state->ticket = state->queue->push(name, [&lane, job = std::move(job), label = state->label,
-                                              outcome = state->outcome] {
-      try {
-        const backend::EngineScope scope(lane);
-        lane.as_host() != nullptr ? job.run(job.inputs, job.outputs) : run_through_cpu(job, lane);
-      } catch (const std::exception& error) {
-        outcome->fail(explain(label, error.what()));
-      }
+    state->ticket = state->queue->push(
+        name, [name, work = std::move(work), label = state->label, outcome = state->outcome] {
+          try {
+            work();
+          } catch (const std::exception& error) {
+            outcome->fail(explain(label, error.what()), name == "recv");
+          }
+        });
+  };
+  if (const backend::SpanScope span(lane); on_worker_) {
+    push([&lane, job = std::move(job)] {
+      const backend::EngineScope scope(lane);
+      if (lane.as_host() == nullptr) return run_through_cpu(job, lane);
+      job.run(job.inputs, job.outputs);
     });
   } else {
     const auto restore = c10::make_scope_exit([&] { backend::make_current_on_cuda(current); });
     const backend::EngineScope scope(lane);
-    job.run(job.inputs, job.outputs);
+    if (Check check = job.run(job.inputs, job.outputs)) push(std::move(check));
   }
   state->done.record(streams_->id);
   return Pending(state);
+}
+
+void Lane::forget_failures() const {
+  try {
+    throw_faults({.own = stream().lineage().past().own});
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): taking them is the purpose.
+  }
 }
 
 void Lane::drain() const { streams_->queue().wait(streams_->queue().last_ticket()); }

@@ -8,13 +8,12 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "runtime/stream.h"
+#include "torch/distributed/arguments.h"
+#include "torch/distributed/transport.h"
 
 namespace anynpu::hccl {
-
-using Tensors = std::vector<at::Tensor>;
 
 // Communication that has been launched on a lane. Thread-safe.
 class Pending {
@@ -46,12 +45,13 @@ class Pending {
 };
 
 // One piece of communication. `run` gets the tensors as the library needs them: their twins, or
-// copies on the CPU if Gloo serves a GPU. It must write every element of every output.
+// copies on the CPU if Gloo serves a GPU. It must write every element of every output. If it only
+// launches work, it may leave a check for the lane's thread.
 struct Job {
   std::string_view name;  // In static storage.
   Tensors inputs;
   Tensors outputs;
-  std::function<void(const Tensors& inputs, const Tensors& outputs)> run;
+  std::function<Check(const Tensors& inputs, const Tensors& outputs)> run;
 };
 
 // A stream that is kept for communication. It is not one of the pool's: a receive that waits for
@@ -73,6 +73,8 @@ class Lane {
 
   // Waits until the worker has nothing left. Errors stay with their jobs.
   void drain() const;
+  // Keeps its jobs' failures from streams, and from the exit.
+  void forget_failures() const;
 
  private:
   struct Streams;

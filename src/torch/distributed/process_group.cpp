@@ -7,7 +7,9 @@
 
 #include "runtime/devices.h"
 #include "runtime/error.h"
-#include "runtime/hooks.h"
+#include "runtime/findings.h"
+#include "runtime/rule_table.h"
+#include "runtime/settings.h"
 #include "torch/device/streams.h"
 #include "torch/distributed/collectives.h"
 
@@ -26,7 +28,11 @@ class Work final : public c10d::Work {
     results_.insert(results_.end(), results.begin(), results.end());
   }
 
-  bool isCompleted() override { return std::ranges::all_of(parts_, &Pending::query); }
+  void set_unsent(bool unsent) { has_unsent_ = unsent; }
+
+  bool isCompleted() override {
+    return !has_unsent_ && std::ranges::all_of(parts_, &Pending::query);
+  }
   bool isSuccess() const override { return !exception(); }
 
   std::exception_ptr exception() const override {
@@ -41,6 +47,7 @@ class Work final : public c10d::Work {
   }
 
   void synchronize() override {
+    check_sent();
     for (const Pending& part : parts_) part.block_current_stream();
     if (c10d::allow_inflight_collective_as_graph_input()) {
       c10d::unregister_work(WorkPtr::unsafe_reclaim_from_nonowning(this));
@@ -61,6 +68,7 @@ class Work final : public c10d::Work {
   Tensors result() override { return results_; }
 
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    check_sent();
     std::vector<c10::Device> devices;
     c10::OptionalStreamGuard guard;
     for (const Pending& part : parts_) {
@@ -76,6 +84,14 @@ class Work final : public c10d::Work {
   }
 
  private:
+  void check_sent() const {
+    if (!has_unsent_) return;
+    throw Error(ErrorDomain::kDist, ErrorCode::kParam,
+                "wait: the messages of a batch start only when it ends. Use isend and irecv in it; "
+                "if an exception has left it open, begin another");
+  }
+
+  bool has_unsent_ = false;
   std::vector<Pending> parts_;
   Tensors results_;
 };
@@ -87,13 +103,6 @@ const Item& only(const std::vector<Item>& items, std::string_view op) {
   if (items.size() == 1) return items[0];
   throw Error(ErrorDomain::kDist, ErrorCode::kParam,
               concat(op, ": a rank takes part with one tensor or list, got ", items.size()));
-}
-
-void warn_if_tagged(std::string_view op, int tag) {
-  if (tag == 0) return;
-  warn_once("hccl tag", concat(op, ": tag=", tag,
-                               " has no effect, here or on Ascend. HCCL matches the messages "
-                               "between two ranks by their order."));
 }
 
 ReduceOp from_c10d(const c10d::ReduceOp& op) {
@@ -137,6 +146,7 @@ ProcessGroup::ProcessGroup(const std::shared_ptr<Transport>& transport,
       group_(
           Communicator::create(transport, options_->group_id, options_->is_high_priority_stream)) {
   init();
+  let_lazy_views_through();
 }
 
 ProcessGroup::~ProcessGroup() = default;
@@ -254,13 +264,11 @@ WorkPtr ProcessGroup::barrier(const c10d::BarrierOptions& opts) {
 }
 
 WorkPtr ProcessGroup::send(Tensors& tensors, int peer, int tag) {
-  warn_if_tagged("send", tag);
-  return post({.tensor = only(tensors, "send"), .peer = peer, .outgoing = true});
+  return post(tensors, peer, tag, /*outgoing=*/true);
 }
 
 WorkPtr ProcessGroup::recv(Tensors& tensors, int peer, int tag) {
-  warn_if_tagged("recv", tag);
-  return post({.tensor = only(tensors, "recv"), .peer = peer, .outgoing = false});
+  return post(tensors, peer, tag, /*outgoing=*/false);
 }
 
 WorkPtr ProcessGroup::recvAnysource(Tensors& /*tensors*/, int /*tag*/) {
@@ -279,10 +287,11 @@ void ProcessGroup::startCoalescing() {
 WorkPtr ProcessGroup::endCoalescing() {
   TORCH_CHECK(batch_, "the end of coalescing came without a start");
   const c10::intrusive_ptr<Work> all = std::exchange(batch_, nullptr);
-  const std::vector<Message> messages = std::exchange(batched_, {});
+  std::vector<Message> messages = std::exchange(batched_, {});
+  all->set_unsent(false);
   Tensors results;
   for (const Message& message : messages) results.push_back(message.tensor);
-  for (Pending& part : pass_together(*group_, messages)) {
+  for (Pending& part : pass_together(*group_, std::move(messages))) {
     all->add(std::move(part), std::exchange(results, {}));
   }
   return all;
@@ -316,12 +325,25 @@ WorkPtr ProcessGroup::work(OpType type, const Tensors& results, Pending pending)
   return made;
 }
 
-WorkPtr ProcessGroup::post(const Message& message) {
+WorkPtr ProcessGroup::post(const Tensors& tensors, int peer, int tag, bool outgoing) {
+  const std::string_view op = outgoing ? "send" : "recv";
+  const Tensor& tensor = only(tensors, op);
+  // Messages are compared on a thread that can fail them, but not warn.
+  const Rule& rule = rules::kHcclMessageOrder;
+  const bool is_strict = applies(rule) && settings().rules == RuleMode::kEnforce;
+  if (!is_strict && tag != 0) enforced(rule, concat(op, ": tag=", tag, " is not compared"));
+  const Message message{.tensor = tensor,
+                        .peer = peer,
+                        .outgoing = outgoing,
+                        .tag = tag,
+                        .dtype = tensor.scalar_type(),
+                        .is_strict = is_strict};
   if (!batch_) {
     return work(message.outgoing ? OpType::SEND : OpType::RECV, {message.tensor},
                 pass(*group_, message));
   }
   batched_.push_back(message);
+  batch_->set_unsent(true);
   return batch_;
 }
 

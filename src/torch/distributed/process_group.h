@@ -12,9 +12,10 @@
 
 namespace anynpu::hccl {
 
-// Takes a ProcessGroupGloo or a ProcessGroupNCCL. Python makes those, since PyTorch does not ship
-// Gloo's headers and NCCL's need CUDA's.
-ANYNPU_API std::shared_ptr<Transport> make_transport(c10::intrusive_ptr<c10d::Backend> backend);
+// Takes a ProcessGroupGloo, and a ProcessGroupNCCL if that is to carry the bytes. Python makes
+// those, since PyTorch does not ship Gloo's headers and NCCL's need CUDA's.
+ANYNPU_API std::shared_ptr<Transport> make_transport(c10::intrusive_ptr<c10d::Backend> gloo,
+                                                     c10::intrusive_ptr<c10d::Backend> nccl);
 
 struct ANYNPU_API GroupOptions final : c10d::Backend::Options {
   GroupOptions() : Options("hccl") {}
@@ -89,7 +90,7 @@ class ANYNPU_API ProcessGroup final : public c10d::Backend {
  private:
   c10::intrusive_ptr<Work> work(c10d::OpType type);
   WorkPtr work(c10d::OpType type, const Tensors& results, Pending pending);
-  WorkPtr post(const Message& message);
+  WorkPtr post(const Tensors& tensors, int peer, int tag, bool outgoing);
   int barrier_device(const c10d::BarrierOptions& opts) const;
 
   c10::intrusive_ptr<c10d::Store> store_;

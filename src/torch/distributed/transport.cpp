@@ -8,6 +8,7 @@
 #include <mutex>
 #include <set>
 
+#include "runtime/rule_table.h"
 #include "runtime/text.h"
 #include "torch/distributed/process_group.h"
 
@@ -20,6 +21,53 @@ c10d::ReduceOp to_c10d(Reduction how) {
   using Op = c10d::ReduceOp;
   constexpr std::array kOps{Op::SUM, Op::PRODUCT, Op::MIN, Op::MAX, Op::BAND, Op::BOR, Op::BXOR};
   return kOps.at(static_cast<size_t>(how));
+}
+
+void check_bytes(int from, int64_t sent, int to, int64_t expected) {
+  if (sent == expected) return;
+  throw std::runtime_error(concat("the ranks disagree: rank ", from, " has ", sent,
+                                  " bytes for rank ", to, ", which expects ", expected));
+}
+
+[[noreturn]] void throw_peer_fault(int rank, std::string_view why) {
+  throw PeerFault(concat("it depends on work that failed on rank ", rank, ": ", why));
+}
+
+// What goes ahead of a message. Gloo aborts the process if one is too long for its buffer.
+struct Envelope {
+  int64_t bytes;
+  int64_t tag;
+  int64_t dtype;  // Or kFault: the bytes are then the text of an error.
+
+  static constexpr int64_t kFault = -1;
+
+  static Envelope of(const Message& message) {
+    return {message.tensor.numel(), message.tag, static_cast<int64_t>(message.dtype)};
+  }
+
+  void check(int from, const Envelope& expected, int to, bool is_strict) const {
+    const auto describe_one = [](const Envelope& one) {
+      return concat(static_cast<c10::ScalarType>(one.dtype), " with tag ", one.tag);
+    };
+    if (is_strict && (tag != expected.tag || dtype != expected.dtype)) {
+      throw std::runtime_error(describe(
+          rules::kHcclMessageOrder,
+          concat("the ranks disagree: the next message of rank ", from, " is ", describe_one(*this),
+                 ", but rank ", to, " expects ", describe_one(expected))));
+    }
+    check_bytes(from, bytes, to, expected.bytes);
+  }
+};
+
+// The exchange of a rank with itself.
+void check_own_messages(std::span<const Message> messages, int rank) {
+  auto sent = messages.begin();
+  const auto is_own_send = [&](const Message& one) { return one.outgoing && one.peer == rank; };
+  for (const Message& message : messages) {
+    if (message.outgoing || message.peer != rank) continue;
+    sent = std::find_if(sent, messages.end(), is_own_send);
+    Envelope::of(*sent++).check(rank, Envelope::of(message), rank, message.is_strict);
+  }
 }
 
 // What the two libraries do alike.
@@ -88,20 +136,214 @@ class BackendTransport : public Transport {
   }
 
   c10::intrusive_ptr<c10d::Backend>& backend() { return backend_; }
+  std::chrono::milliseconds limit() const { return limit_; }
 
  private:
   c10::intrusive_ptr<c10d::Backend> backend_;
   std::chrono::milliseconds limit_ = c10d::kUnsetTimeout;
 };
 
-class Nccl final : public BackendTransport {
+class Gloo final : public BackendTransport {
  public:
   using BackendTransport::BackendTransport;
 
+  ~Gloo() override {
+    // Its destructor would wait for the collective until that times out.
+    if (abandoned_collective_) [[maybe_unused]]
+      const c10d::Backend* leaked = backend().release();
+  }
+
+  bool is_nccl() const override { return false; }
+
+  void agree(std::string_view call, c10::IntArrayRef sent, c10::IntArrayRef expected) override {
+    if (size() == 1) return check_bytes(0, sent[0], 0, expected[0]);
+    const int64_t width = row_width();
+    const Tensor all = gather_calls(call, sent, expected);
+    const auto row = [&](int rank) { return all.const_data_ptr<int64_t>() + (rank * width); };
+    const auto text = [&](int rank) {
+      return std::string_view(reinterpret_cast<const char*>(row(rank)));
+    };
+    for (int other = 0; other < size(); ++other) {
+      if (text(other).starts_with(kFaultMark)) throw_peer_fault(other, text(other).substr(1));
+    }
+    for (int other = 1; other < size(); ++other) {
+      if (text(other) == text(0)) continue;
+      throw std::runtime_error(concat("the ranks disagree: rank 0 called ", text(0), " but rank ",
+                                      other, " called ", text(other)));
+    }
+    for (int from = 0; from < size(); ++from) {
+      for (int to = 0; to < size(); ++to) {
+        check_bytes(from, row(from)[kTextWords + to], to, row(to)[kTextWords + size() + from]);
+      }
+    }
+  }
+
+  void pass_fault(std::string_view why, std::optional<int> peer) override {
+    if (!peer) {
+      gather_calls(concat(kFaultMark, why), {}, {});
+      return;
+    }
+    const Tensor text = at::empty({std::ssize(why)}, at::kByte);
+    why.copy(static_cast<char*>(text.mutable_data_ptr()), why.size());
+    const Message message{.tensor = text, .peer = *peer, .outgoing = true};
+    announce(message, {.bytes = text.numel(), .tag = 0, .dtype = Envelope::kFault})();
+    await(begin(message));
+  }
+
+  // Gloo's own is an all_reduce of everything, which moves twice the bytes.
+  void reduce_scatter(const Tensor& output, const Tensor& input, Reduction how) override {
+    if (output.numel() == 0) return;
+    const Tensor parts = at::empty({size(), output.numel()}, input.options());
+    const std::vector<int64_t> counts(size(), output.numel());
+    all_to_all(parts.view(-1), input, counts, counts);
+    output.copy_(parts[0]);
+    for (int rank = 1; rank < size(); ++rank) combine(output, parts[rank], how);
+  }
+
+  void exchange(std::span<const Message> messages) override {
+    check_own_messages(messages, rank());
+    auto sent = messages.begin();
+    for (const Message& message : messages) {
+      if (message.outgoing) continue;
+      sent = std::find_if(sent, messages.end(), std::mem_fn(&Message::outgoing));
+      message.tensor.copy_((sent++)->tensor);
+    }
+  }
+
+  void pass(const Message& message) override {
+    const Envelope own = Envelope::of(message), sent = announce(message, own)();
+    const bool is_fault = sent.dtype == Envelope::kFault;
+    const Tensor body =
+        sent.bytes == own.bytes && !is_fault ? message.tensor : at::empty({sent.bytes}, at::kByte);
+    // Even one that is refused, or its sender would wait.
+    if (sent.bytes > 0) {
+      await(begin({.tensor = body, .peer = message.peer, .outgoing = message.outgoing}));
+    }
+    if (is_fault) {
+      throw_peer_fault(message.peer,
+                       {static_cast<const char*>(body.const_data_ptr()), body.nbytes()});
+    }
+    sent.check(message.peer, own, rank(), message.is_strict);
+  }
+
+  // Starts to pass a message's envelope. The result waits for that, and gives the sender's.
+  std::function<Envelope()> announce(const Message& message, const Envelope& own) {
+    const Tensor bytes = at::empty({sizeof(Envelope)}, at::kByte);
+    *static_cast<Envelope*>(bytes.mutable_data_ptr()) = own;
+    return [this, bytes,
+            work = begin({.tensor = bytes, .peer = message.peer, .outgoing = message.outgoing})] {
+      await(work);
+      return *static_cast<const Envelope*>(bytes.const_data_ptr());
+    };
+  }
+
+  void abort() override {
+    const std::scoped_lock lock(mutex_);
+    aborted_ = true;
+    for (const WorkPtr& work : posted_) work->abort();
+  }
+
+  void stop_waiting() override { abort(); }
+  void shutdown() override { abort(); }
+  bool is_aborted() const { return aborted_; }
+
+ private:
+  static constexpr int64_t kTextWords = 32;
+  static constexpr char kFaultMark = '!';
+
+  // A row has a rank's call as text, then the bytes that it sends and expects.
+  int64_t row_width() const { return kTextWords + (int64_t{2} * size()); }
+
+  Tensor gather_calls(std::string_view call, c10::IntArrayRef sent, c10::IntArrayRef expected) {
+    const Tensor own = at::zeros({row_width()}, at::kLong);
+    Tensor all = at::empty({size() * row_width()}, at::kLong);
+    auto* words = own.mutable_data_ptr<int64_t>();
+    call.copy(reinterpret_cast<char*>(words), (kTextWords * sizeof(int64_t)) - 1);
+    std::ranges::copy(expected, std::ranges::copy(sent, words + kTextWords).out);
+    all_gather(all, own);
+    return all;
+  }
+
+  static void combine(Tensor total, const Tensor& part, Reduction how) {
+    switch (how) {  // clang-format off
+      case Reduction::kSum: total.add_(part); break;
+      case Reduction::kProduct: total.mul_(part); break;
+      case Reduction::kMin: at::minimum_out(total, total, part); break;
+      case Reduction::kMax: at::maximum_out(total, total, part); break;
+      case Reduction::kAnd: total.bitwise_and_(part); break;
+      case Reduction::kOr: total.bitwise_or_(part); break;
+      case Reduction::kXor: total.bitwise_xor_(part); break;
+    }  // clang-format on
+  }
+
+  void check_not_aborted() const {
+    if (aborted_) throw std::runtime_error(std::string(kAborted));
+  }
+
+  // A collective of Gloo's cannot be stopped, only left behind.
+  void finish(const WorkPtr& work) override {
+    const auto done = std::make_shared<std::promise<void>>();
+    const std::future<void> end = done->get_future();
+    work->getFuture()->addCallback([done](c10::ivalue::Future&) { done->set_value(); });
+    abandoned_collective_ = true;
+    while (end.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready) {
+      check_not_aborted();
+    }
+    abandoned_collective_ = false;
+    work->wait();
+  }
+
+  WorkPtr begin(const Message& message) {
+    const std::scoped_lock lock(mutex_);
+    check_not_aborted();
+    return *posted_.insert(post(message)).first;
+  }
+
+  void await(const WorkPtr& work) {
+    const auto forget = c10::make_scope_exit([&] {
+      const std::scoped_lock lock(mutex_);
+      posted_.erase(work);
+    });
+    // Left to itself, a message would keep the timeout that the connection was made with.
+    if (!work->wait(backend()->getBackendOptions()->timeout)) check_not_aborted();
+  }
+
+  std::mutex mutex_;
+  std::set<WorkPtr> posted_;
+  std::atomic<bool> aborted_{false};
+  bool abandoned_collective_ = false;
+};
+
+// NCCL compares nothing, so Gloo does that beside it.
+class Nccl final : public BackendTransport {
+ public:
+  // A group of one has no referee.
+  Nccl(c10::intrusive_ptr<c10d::Backend> backend, c10::intrusive_ptr<c10d::Backend> referee)
+      : BackendTransport(std::move(backend)),
+        referee_(referee ? std::make_unique<Gloo>(std::move(referee)) : nullptr) {}
+
   bool is_nccl() const override { return true; }
 
-  void agree(std::string_view /*call*/, c10::IntArrayRef /*sent*/,
-             c10::IntArrayRef /*expected*/) override {}
+  void agree(std::string_view call, c10::IntArrayRef sent, c10::IntArrayRef expected) override {
+    if (!referee_) return check_bytes(0, sent[0], 0, expected[0]);
+    checks_.emplace_back([this, call = std::string(call), sent = sent.vec(),
+                          expected = expected.vec(), timeout = limit()] {
+      referee_->limit_next(timeout);
+      referee_->agree(call, sent, expected);
+    });
+  }
+
+  Check take_check() override {
+    if (checks_.empty()) return nullptr;
+    return [this, checks = std::exchange(checks_, {})] {
+      try {
+        for (const Check& check : checks) check();
+      } catch (const std::exception&) {
+        if (!referee_->is_aborted()) abort();  // Its kernels would wait for ever.
+        throw;
+      }
+    };
+  }
 
   // NCCL has no bitwise reductions, which a waived rule or `anynpu check` lets through.
   void all_reduce(const Tensor& tensor, Reduction how) override {
@@ -125,167 +367,61 @@ class Nccl final : public BackendTransport {
   }
 
   void exchange(std::span<const Message> messages) override {
+    check_own_messages(messages, rank());
+    for (const Message& message : messages) compare(message);
     backend()->startCoalescing();
     for (const Message& message : messages) post(message);
     finish(backend()->endCoalescing());
   }
 
-  void pass(const Message& message) override { finish(post(message)); }
-
-  void abort() override { backend()->abort(); }
-  void shutdown() override { backend()->shutdown(); }
-
- private:
-  void finish(const WorkPtr& work) override {
-    if (work) work->wait();  // Only the stream waits.
-  }
-};
-
-class Gloo final : public BackendTransport {
- public:
-  using BackendTransport::BackendTransport;
-
-  ~Gloo() override {
-    // Its destructor would wait for the collective until that times out.
-    if (abandoned_collective_) [[maybe_unused]]
-      const c10d::Backend* leaked = backend().release();
-  }
-
-  bool is_nccl() const override { return false; }
-
-  void agree(std::string_view call, c10::IntArrayRef sent, c10::IntArrayRef expected) override {
-    if (size() == 1) return;
-    constexpr int64_t kTextWords = 16;
-    const int64_t width = kTextWords + (int64_t{2} * size());
-    const Tensor own = at::zeros({width}, at::kLong), all = at::empty({size() * width}, at::kLong);
-    auto* words = own.mutable_data_ptr<int64_t>();
-    call.copy(reinterpret_cast<char*>(words), (kTextWords * sizeof(int64_t)) - 1);
-    std::ranges::copy(expected, std::ranges::copy(sent, words + kTextWords).out);
-    all_gather(all, own);
-
-    const auto row = [&](int rank) { return all.const_data_ptr<int64_t>() + (rank * width); };
-    const auto text = [&](int rank) {
-      return std::string_view(reinterpret_cast<const char*>(row(rank)));
-    };
-    for (int other = 1; other < size(); ++other) {
-      if (text(other) == text(0)) continue;
-      throw std::runtime_error(concat("the ranks disagree: rank 0 called ", text(0), " but rank ",
-                                      other, " called ", text(other)));
-    }
-    for (int from = 0; from < size(); ++from) {
-      for (int to = 0; to < size(); ++to) {
-        check_bytes(from, row(from)[kTextWords + to], to, row(to)[kTextWords + size() + from]);
-      }
-    }
-  }
-
-  // Gloo's own is an all_reduce of everything, which moves twice the bytes.
-  void reduce_scatter(const Tensor& output, const Tensor& input, Reduction how) override {
-    if (output.numel() == 0) return;
-    const Tensor parts = at::empty({size(), output.numel()}, input.options());
-    const std::vector<int64_t> counts(size(), output.numel());
-    all_to_all(parts.view(-1), input, counts, counts);
-    output.copy_(parts[0]);
-    for (int rank = 1; rank < size(); ++rank) combine(output, parts[rank], how);
-  }
-
-  void exchange(std::span<const Message> messages) override {
-    std::vector<Tensor> sent;
-    for (const Message& message : messages) {
-      if (message.outgoing) sent.push_back(message.tensor.clone());
-    }
-    size_t next = 0;
-    for (const Message& message : messages) {
-      if (message.outgoing) continue;
-      check_bytes(rank(), sent.at(next).numel(), rank(), message.tensor.numel());
-      message.tensor.copy_(sent[next++]);
-    }
-  }
-
-  // The size goes ahead, as Gloo aborts the process when a message is too long for its buffer.
   void pass(const Message& message) override {
-    const int64_t bytes = message.tensor.numel();
-    const Tensor header = at::full({1}, bytes, at::kLong);
-    deliver({.tensor = header, .peer = message.peer, .outgoing = message.outgoing});
-    const int64_t sent = *header.const_data_ptr<int64_t>();
-    if (sent > 0) {
-      const Tensor body = sent == bytes ? message.tensor : at::empty({sent}, at::kByte);
-      deliver({.tensor = body, .peer = message.peer, .outgoing = message.outgoing});
-    }
-    check_bytes(message.peer, sent, rank(), bytes);
+    compare(message);
+    finish(post(message));
+  }
+
+  void set_timeout(std::chrono::milliseconds timeout) override {
+    BackendTransport::set_timeout(timeout);
+    if (referee_) referee_->set_timeout(timeout);
   }
 
   void abort() override {
-    const std::scoped_lock lock(mutex_);
-    aborted_ = true;
-    for (c10d::Work* work : posted_) work->abort();
+    stop_waiting();
+    backend()->abort();
   }
 
-  void shutdown() override { abort(); }
+  void stop_waiting() override {
+    if (referee_) referee_->abort();
+  }
+
+  void shutdown() override {
+    stop_waiting();
+    backend()->shutdown();
+  }
 
  private:
-  static void check_bytes(int from, int64_t sent, int to, int64_t expected) {
-    if (sent == expected) return;
-    throw std::runtime_error(concat("the ranks disagree: rank ", from, " has ", sent,
-                                    " bytes for rank ", to, ", which expects ", expected));
+  // Envelopes start at once, so that they keep the order of their messages across lanes.
+  void compare(const Message& message) {
+    if (message.peer == rank()) return;
+    const Envelope own = Envelope::of(message);
+    checks_.emplace_back(
+        [sent = referee_->announce(message, own), own, from = message.peer, to = rank(),
+         is_strict = message.is_strict] { sent().check(from, own, to, is_strict); });
   }
 
-  static void combine(Tensor total, const Tensor& part, Reduction how) {
-    switch (how) {  // clang-format off
-      case Reduction::kSum: total.add_(part); break;
-      case Reduction::kProduct: total.mul_(part); break;
-      case Reduction::kMin: at::minimum_out(total, total, part); break;
-      case Reduction::kMax: at::maximum_out(total, total, part); break;
-      case Reduction::kAnd: total.bitwise_and_(part); break;
-      case Reduction::kOr: total.bitwise_or_(part); break;
-      case Reduction::kXor: total.bitwise_xor_(part); break;
-    }  // clang-format on
-  }
-
-  void check_not_aborted() const {
-    if (aborted_) throw std::runtime_error("the group was aborted");
-  }
-
-  // A collective of Gloo's cannot be stopped, only left behind.
   void finish(const WorkPtr& work) override {
-    const auto done = std::make_shared<std::promise<void>>();
-    const std::future<void> end = done->get_future();
-    work->getFuture()->addCallback([done](c10::ivalue::Future&) { done->set_value(); });
-    abandoned_collective_ = true;
-    while (end.wait_for(std::chrono::milliseconds(20)) != std::future_status::ready) {
-      check_not_aborted();
-    }
-    abandoned_collective_ = false;
-    work->wait();
+    if (work) work->wait();  // Only the stream waits.
   }
 
-  void deliver(const Message& message) {
-    WorkPtr work;
-    {
-      const std::scoped_lock lock(mutex_);
-      check_not_aborted();
-      work = post(message);
-      posted_.insert(work.get());
-    }
-    const auto forget = c10::make_scope_exit([&] {
-      const std::scoped_lock lock(mutex_);
-      posted_.erase(work.get());
-    });
-    // Left to itself, a message would keep the timeout that the connection was made with.
-    if (!work->wait(backend()->getBackendOptions()->timeout)) check_not_aborted();
-  }
-
-  std::mutex mutex_;
-  std::set<c10d::Work*> posted_;
-  std::atomic<bool> aborted_{false};
-  bool abandoned_collective_ = false;
+  std::unique_ptr<Gloo> referee_;
+  std::vector<Check> checks_;
 };
 
 }  // namespace
 
-std::shared_ptr<Transport> make_transport(c10::intrusive_ptr<c10d::Backend> backend) {
-  if (backend->getBackendName() == "nccl") return std::make_shared<Nccl>(std::move(backend));
-  return std::make_shared<Gloo>(std::move(backend));
+std::shared_ptr<Transport> make_transport(c10::intrusive_ptr<c10d::Backend> gloo,
+                                          c10::intrusive_ptr<c10d::Backend> nccl) {
+  if (nccl) return std::make_shared<Nccl>(std::move(nccl), std::move(gloo));
+  return std::make_shared<Gloo>(std::move(gloo));
 }
 
 }  // namespace anynpu::hccl

@@ -4,7 +4,9 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <span>
+#include <stdexcept>
 #include <string_view>
 
 #include "runtime/stream.h"
@@ -17,7 +19,20 @@ struct Message {
   at::Tensor tensor;
   int peer;
   bool outgoing;
+  int tag = 0;
+  c10::ScalarType dtype = at::kByte;  // As the caller has it.
+  bool is_strict = true;              // Whether the peer's tag and dtype must be these.
 };
+
+inline constexpr std::string_view kAborted = "the group was aborted";
+
+// A peer's earlier work has failed, so it has nothing valid to give. The ranks are still in step.
+struct PeerFault : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// Waits for the peers, and throws if their calls differ from this rank's.
+using Check = std::function<void()>;
 
 // The few exchanges that all collectives are made of, carried out by Gloo or NCCL. Tensors are flat
 // and contiguous, and reductions get only dtypes that both libraries have.
@@ -36,8 +51,16 @@ class Transport {
   virtual bool is_nccl() const = 0;
 
   // Throws on every rank unless all make the same call, and each expects the bytes that its peers
-  // send. Gloo would otherwise abort the process or mix calls up. NCCL cannot afford the check.
+  // send. The libraries would otherwise abort the process, hang or mix calls up.
   virtual void agree(std::string_view call, c10::IntArrayRef sent, c10::IntArrayRef expected) = 0;
+
+  // NCCL must not wait as it launches, so it puts off that and the comparison of messages until
+  // this is called. Null if there is nothing to check.
+  virtual Check take_check() { return nullptr; }
+
+  // In place of a collective, or of a message to `peer`: has the others throw a PeerFault. Only
+  // Gloo can, since NCCL launches before the work that it follows is done.
+  virtual void pass_fault(std::string_view /*why*/, std::optional<int> /*peer*/) {}
 
   virtual void broadcast(const at::Tensor& tensor, int root) = 0;
   virtual void all_reduce(const at::Tensor& tensor, Reduction how) = 0;
@@ -59,6 +82,8 @@ class Transport {
 
   // Makes the calls that are waiting, and all later ones, fail.
   virtual void abort() = 0;
+  // The same, but only for what waits on the host.
+  virtual void stop_waiting() = 0;
   virtual void shutdown() = 0;
 
  private:
