@@ -1,7 +1,6 @@
 """Times a transformer's training step without and with silent data corruption detection.
 
-Equal models take turns in one process, each with one detector attached or none. The target is
-at most 3% on a GPU.
+Equal models take turns in one process, each with one detector attached or none.
 """
 
 import argparse
