@@ -57,7 +57,6 @@ def _watched(name: str, reads: bool, exposes: bool) -> Callable[..., Any]:
     method = getattr(torch.Tensor, name)
     label = "pickling" if name == "__reduce_ex__" else f"Tensor.{name}"
 
-    @functools.wraps(method)
     def watched(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if reads:
             _C._trace_host_read(label, self, exposes)  # An array may be used in part.
@@ -70,7 +69,7 @@ def _watched(name: str, reads: bool, exposes: bool) -> Callable[..., Any]:
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(watched.__code__, frames._FrameExecStrategy(skip, skip))
-    return watched
+    return functools.wraps(method)(watched)
 
 
 @atexit.register

@@ -21,6 +21,7 @@ class Collector:
         self._directory = directory
         self._started = time.time()
         self._running = False
+        self._unposted: dict[Hashable, Group]
         self._begin_process()
         os.register_at_fork(after_in_child=self._begin_process)
         # Forked workers end without running atexit functions.
@@ -64,7 +65,7 @@ class Collector:
     def _begin_process(self) -> None:
         self._name = f"{os.getpid()}-{time.time_ns()}"
         self._counts = collections.Counter[Hashable]()
-        self._unposted: dict[Hashable, Group] = {}
+        self._unposted = {}
         self._lock: threading.RLock = threading.RLock()  # A tensor can be freed anywhere.
 
     def _post_at_worker_exit(self) -> None:

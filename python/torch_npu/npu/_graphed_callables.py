@@ -20,7 +20,8 @@ def _check(holds: bool, message: str) -> None:
 
 def _leaves_behind(outputs: _Tensors) -> list[torch.Tensor]:
     """The tensors that a backward pass from these gives a gradient."""
-    pending, seen = [torch.autograd.graph.get_gradient_edge(out).node for out in outputs], {}
+    pending: list[Any] = [torch.autograd.graph.get_gradient_edge(out).node for out in outputs]
+    seen = {}
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen[node] = getattr(node, "variable", None)
