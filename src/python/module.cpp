@@ -14,6 +14,7 @@
 #include "torch/backend.h"
 #include "torch/device/generator.h"
 #include "torch/device/options.h"
+#include "torch/device/storage.h"
 #include "torch/device/streams.h"
 #include "torch/graph/events.h"
 
@@ -39,7 +40,11 @@ c10::Stream stream_of(c10::StreamId id, int64_t device) {
   return c10::Stream(c10::Stream::UNSAFE, checked(device), id);
 }
 
-uintptr_t handle_of(const Stream& stream) { return reinterpret_cast<uintptr_t>(&stream); }
+// Whoever has the handle may launch work with bare pointers.
+uintptr_t handle_of(Stream& stream) {
+  backend::retain_freed_bytes_for(stream);
+  return reinterpret_cast<uintptr_t>(&stream);
+}
 
 void bind_setup(py::module_& m) {
   m.def("_activate", [](py::object warn, py::object stack) {

@@ -459,3 +459,12 @@ def test_quantiles_round_their_ranks_as_on_the_cpu(function, mode):
         for ours, theirs in (0.6, 0.6), (q.npu(), q):
             actual = function(x.npu(), ours, interpolation="higher")
             assert torch.equal(actual.cpu(), function(x, theirs, interpolation="higher"))
+
+
+@pytest.mark.filterwarnings("ignore:.*fall back")
+def test_a_view_that_has_only_a_cpu_kernel_is_refused():
+    with torch.library._scoped_library("only_on_cpu", "DEF") as library:
+        library.define("first(Tensor(a) x) -> Tensor(a)")
+        library.impl("first", lambda x: x[0], "CPU")
+        with pytest.raises(RuntimeError, match="view operator"):
+            torch.ops.only_on_cpu.first(torch.ones(2, 2, device="npu"))

@@ -45,6 +45,7 @@ WRAPPING = {
     "index_put, adding": lambda x, i: x.index_put((i, i * 0), x[0, :3], accumulate=True),
     "index_fill": lambda x, i: x.index_fill_(1, i, 7),
     "take": lambda x, i: x[0].take(i),
+    "take_along_dim": lambda x, i: x.take_along_dim(i[None], 1),
     "put": lambda x, i: x[0].put_(i, x[1, :3] * 2),
 }
 STRICT = {
@@ -131,6 +132,11 @@ def fill_masked(picks):
     return picks.masked_scatter(picks.bool(), picks[:2] + 4)
 
 
+def solve_symmetric(pivots):
+    factors = matrix()[:3, :3].tril().to(pivots.device)
+    return torch.linalg.ldl_solve(factors, pivots.int(), factors)
+
+
 def solve(pivots):
     factors = matrix()[:3, :3].to(pivots.device)
     return torch.linalg.lu_solve(factors, pivots.int(), factors)
@@ -146,6 +152,8 @@ def solve(pivots):
         (repeat, [1, 0, 5], [1, -1, 6], "repeat_interleave: repeat -1 "),
         (repeat, [6, 0, 0], [2, 2, 3], "repeat_interleave.*output_size 6, got 7"),
         (fill_masked, [1, 0, 1], [1, 1, 1], "masked_scatter.*picks 3 .* the 2 of source"),
+        (torch.repeat_interleave, [1, 0, 2], [1, -3, 2], "repeat_interleave: repeat -3 "),
+        (solve_symmetric, [1, 2, 3], [1, 2, 90], "ldl_solve: pivot 90 "),
         (solve, [3, 2, 3], [1, 0, 3], "lu_solve: pivot 0 "),
     ],
 )

@@ -124,8 +124,9 @@ def test_it_follows_a_replay_on_another_stream():
 FAIL = """
     def fail():
         x, index = torch.ones(3, device="npu"), torch.tensor([9], device="npu")
+        x.gather(0, index * 0).item()  # Loading a kernel waits for the GPU.
         with torch.npu.stream(torch.npu.Stream()):
-            torch.npu._sleep(10**12)
+            torch.npu._sleep(20 * 10**9)
             x.gather(0, index)
 """
 

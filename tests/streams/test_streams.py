@@ -161,6 +161,15 @@ def test_recorded_memory_is_not_reused_while_the_stream_is_busy():
         }
 
 
+@host_only
+def test_a_stream_whose_handle_is_known_keeps_freed_memory_from_other_streams():
+    with held_back() as stream:
+        assert stream.npu_stream
+        address = torch.empty(300_000, device="npu").data_ptr()
+        with torch.npu.stream(torch.npu.default_stream()):
+            assert torch.empty(300_000, device="npu").data_ptr() != address
+
+
 SYNCHRONISING = [
     lambda x: x[0].item(),
     lambda x: x.cpu(),
@@ -260,7 +269,7 @@ def test_exit_and_fork_with_work_pending():
         with torch.npu.stream(busy):
             products = [x @ x for _ in range(200)]
         with torch.npu.stream(asleep):
-            torch.npu._sleep(10**15)
+            torch.npu._sleep(10**10 if torch_npu._C._engine_name() == "cuda" else 10**15)
             pinned.copy_(x, non_blocking=True)
         waiting.wait_stream(asleep)
         if (pid := os.fork()) == 0:

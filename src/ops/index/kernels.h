@@ -62,7 +62,7 @@ struct ScreenIndices {
       const int64_t value = list[i];
       const bool valid = list.is_valid(i);
       if (!valid) report(value, list.range.bound);
-      if (!list.range.offsets) return set(i, valid ? value : list.range.end - 1);
+      if (!list.range.offsets) return set(i, valid ? value : list.range.low);
       if (valid) return;
       for (int64_t j = 0; j < list.count; ++j) set(j, j == 0 ? 0 : list.range.end - 1);
     }

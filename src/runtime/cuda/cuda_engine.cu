@@ -71,7 +71,16 @@ class CudaStream final : public Stream {
 
   void wait(Timeout timeout) override {
     refuse_in_capture(*this, "synchronizing");
-    wait_for(timeout, [&] { return query(); });
+    // Other threads may keep the stream busy for ever, so a long wait goes on with an event.
+    const Clock::time_point mark_from = Clock::now() + std::chrono::milliseconds(10);
+    std::unique_ptr<Event> mark;
+    wait_for(timeout, [&] {
+      if (!mark && Clock::now() > mark_from) {
+        mark = engine().make_event(/*timing=*/false);
+        mark->record(*this);
+      }
+      return mark ? mark->query() : query();
+    });
   }
 
   // During a capture, CUDA refuses questions about the default stream.

@@ -1,13 +1,16 @@
 // Composite operators whose stock form is wrong for npu. They sit above autograd, so each is
 // registered at the autograd key too.
 
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/_has_compatible_shallow_copy_type_native.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/embedding_native.h>
 #include <ATen/ops/one_hot_native.h>
 #include <ATen/ops/to_native.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
+#include <span>
 #include <string>
 #include <utility>
 
@@ -63,7 +66,23 @@ at::Tensor one_hot(const at::Tensor& self, int64_t num_classes) {
   return at::native::one_hot(self, num_classes);
 }
 
+// The stock form takes any index modulo the size. take() checks it.
+void take_along_dim(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto values = std::span(*stack).last(op.schema().arguments().size());
+  const at::Tensor self = values[0].toTensor(), indices = values[1].toTensor();
+  const OuterOperator name("aten::take_along_dim");
+  if (!values[2].isNone() && indices.scalar_type() == at::kLong && self.dim() > 0 &&
+      !at::areAnyTensorSubclassLike({self, indices})) {
+    const at::Tensor valid = at::arange(self.size(values[2].toInt()), indices.options());
+    values[1] = valid.take(indices);
+  }
+  op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
+}
+
 void register_composites(torch::Library& m) {
+  for (const char* name : {"take_along_dim", "take_along_dim.out"}) {
+    m.impl(name, torch::CppFunction::makeFromBoxedFunction<&take_along_dim>());
+  }
   m.impl("one_hot", TORCH_FN(one_hot));
   m.impl("_has_compatible_shallow_copy_type", TORCH_FN(has_compatible_shallow_copy_type));
   m.impl("to.dtype", TORCH_FN(to_dtype));

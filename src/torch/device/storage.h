@@ -67,6 +67,6 @@ void retain_for_stream(c10::Storage twin, Stream& stream);
 
 // From now on, does that for all storages that are freed. Extensions launch work on this stream
 // with bare pointers, and count on reuse in stream order.
-void retain_freed_bytes_for(Stream& stream);
+ANYNPU_API void retain_freed_bytes_for(Stream& stream);
 
 }  // namespace anynpu::backend

@@ -23,7 +23,7 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (applies(rules::kCpuFallback) && !report_rule(rules::kCpuFallback, detail)) {
     warn_once(name, describe(rules::kCpuFallback, detail));
   }
-  at::native::cpu_fallback(op, stack);
+  at::native::cpu_fallback(op, stack, /*error_on_views=*/true);  // A copy would lose writes.
 }
 
 }  // namespace

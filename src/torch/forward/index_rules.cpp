@@ -150,6 +150,15 @@ void unpacked_pivots(IndexScreen& call) {
   if (call["unpack_pivots"].toBool()) pivots_of(call, "LU_pivots", "LU_data");
 }
 
+// The sign of a pivot tells the size of its block.
+void signed_pivots(IndexScreen& call) {
+  const at::Tensor pivots = call.tensor("pivots"), rows = pivots.abs();
+  call["pivots"] = rows;
+  pivots_of(call, "pivots", "LD");
+  call.launch();
+  call["pivots"] = at::where(call.tensor("pivots").eq(rows), pivots, call.tensor("pivots"));
+}
+
 void sorted_order(IndexScreen& call) {
   const int64_t size = size_along(call.tensor("sorted_sequence"), -1).value_or(0);
   call.replace("sorter", below(size), kIndexOutOfBounds);
@@ -161,12 +170,12 @@ void segment_offsets(IndexScreen& call) {
   }
 }
 
-// Without an output_size, the operator reads the repeats on the host, and checks them there.
 void repeats(IndexScreen& call) {
   const at::Tensor given = call.tensor("repeats");
   const int64_t size = call["output_size"].toOptional<int64_t>().value_or(-1);
   const bool has_integers = given.scalar_type() == at::kLong || given.scalar_type() == at::kInt;
-  if (size < 0 || given.dim() != 1 || given.numel() == 0 || !has_integers) return;
+  if (given.dim() != 1 || given.numel() == 0 || !has_integers) return;
+  if (size < 0) return call.replace("repeats", below(INT64_MAX), "repeat {value} is negative");
   const at::Tensor each =
       call.add(given, up_to(size), "repeat {value} is out of bounds for an output_size of {bound}");
   call.launch();
@@ -242,6 +251,7 @@ constexpr auto kIndexRules = std::to_array<IndexRule>({
     {"fractional_max_pool3d_backward", pooled<3>, true},
 
     {"linalg_lu_solve", [](IndexScreen& call) { pivots_of(call, "pivots", "LU"); }},
+    {"linalg_ldl_solve", signed_pivots},
     {"lu_unpack", unpacked_pivots},
 });
 
