@@ -3,10 +3,10 @@
 
 #include "python/bindings.h"
 #include "runtime/devices.h"
+#include "torch/device/host_pool.h"
 #include "torch/device/streams.h"
 #include "torch/graph/events.h"
 #include "torch/graph/graph.h"
-#include "torch/graph/host_pool.h"
 #include "torch/graph/weak_ref.h"
 
 namespace anynpu::python {

@@ -10,6 +10,7 @@
 #include "runtime/shared_event.h"
 #include "runtime/stream_registry.h"
 #include "torch/graph/events.h"
+#include "torch/guard.h"
 
 namespace anynpu::python {
 namespace {

@@ -5,6 +5,7 @@
 #include "torch/aten/host_kernels.h"
 #include "torch/device/registration.h"
 #include "torch/forward/forwarder.h"
+#include "torch/guard.h"
 #include "torch/measure/timeline.h"
 #include "torch/npu_ops/defaults.h"
 

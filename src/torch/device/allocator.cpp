@@ -13,11 +13,11 @@
 #include "runtime/memory/shared_blocks.h"
 #include "runtime/stream_registry.h"
 #include "torch/device/engine_scope.h"
+#include "torch/device/graph_capture.h"
+#include "torch/device/host_pool.h"
 #include "torch/device/registration.h"
 #include "torch/device/storage.h"
 #include "torch/device/streams.h"
-#include "torch/graph/graph.h"
-#include "torch/graph/host_pool.h"
 
 namespace anynpu::backend {
 namespace {
@@ -147,7 +147,7 @@ c10::DataPtr allocate_on(int device, size_t bytes) {
   Stream& stream = peek_current_stream(device);
   const StreamScope scope(stream);
   c10::Allocator* source = c10::GetAllocator(on_cuda() ? c10::kCUDA : c10::kCPU);
-  const Graph* graph = on_cuda() ? nullptr : graph_of(stream);
+  const GraphCapture* graph = on_cuda() ? nullptr : graph_capture_of(stream);
   try {
     c10::DataPtr data = graph != nullptr ? graph->host_pool()->allocate_captured(bytes, stream)
                                          : source->allocate(bytes);

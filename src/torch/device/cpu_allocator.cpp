@@ -5,8 +5,8 @@
 #include "runtime/memory/device_memory.h"
 #include "torch/device/allocator.h"
 #include "torch/device/engine_scope.h"
+#include "torch/device/host_pool.h"
 #include "torch/device/registration.h"
-#include "torch/graph/host_pool.h"
 
 namespace anynpu::backend {
 namespace {

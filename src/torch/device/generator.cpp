@@ -12,15 +12,15 @@
 #include "runtime/devices.h"
 #include "runtime/error.h"
 #include "torch/device/engine_scope.h"
+#include "torch/device/graph_capture.h"
 #include "torch/device/streams.h"
-#include "torch/graph/graph.h"
 
 namespace anynpu::backend {
 namespace {
 
 // The graph that is capturing the device's current stream.
-Graph* graph_on(int device) {
-  return any_stream_captures() ? graph_of(peek_current_stream(device)) : nullptr;
+GraphCapture* graph_on(int device) {
+  return any_stream_captures() ? graph_capture_of(peek_current_stream(device)) : nullptr;
 }
 
 uint64_t splitmix(uint64_t& state) {
@@ -41,7 +41,7 @@ class NpuGenerator final : public c10::GeneratorImpl {
 
   uint64_t current_seed() const override { return seed_; }
   uint64_t get_offset() const override {
-    if (Graph* graph = graph_on(device_.index())) return graph->random_offset(handle());
+    if (GraphCapture* graph = graph_on(device_.index())) return graph->random_offset(handle());
     return cuda_.defined() ? cuda_.get_offset() : offset_;
   }
 
@@ -59,7 +59,8 @@ class NpuGenerator final : public c10::GeneratorImpl {
 
   void set_offset(uint64_t offset) override {
     check_offset(offset);
-    if (Graph* graph = graph_on(device_.index())) return graph->set_random_offset(handle(), offset);
+    if (GraphCapture* graph = graph_on(device_.index()))
+      return graph->set_random_offset(handle(), offset);
     if (cuda_.defined()) cuda_.set_offset(offset);
     offset_ = offset;
   }
@@ -168,7 +169,7 @@ at::Generator npu_generator(const std::optional<at::Generator>& generator, int d
 
 at::Generator engine_generator(const std::optional<at::Generator>& generator, int device) {
   const at::Generator chosen = npu_generator(generator, device);
-  if (Graph* graph = graph_on(device)) {
+  if (GraphCapture* graph = graph_on(device)) {
     if (engine_kind() == EngineKind::kHost) {
       fail(ErrorCode::kNotSupported, "this random operator cannot be captured in a graph");
     }

@@ -3,7 +3,6 @@
 // One function for each of PyTorch's extension points, defined beside what it registers.
 namespace anynpu::backend {
 
-void register_guard();
 void register_allocator();
 void register_accelerator_hooks();
 void register_thread_pool();

@@ -1,15 +1,11 @@
 #pragma once
 
-#include <c10/core/Event.h>
 #include <c10/core/Storage.h>
-
-#include <memory>
 
 #include "runtime/export.h"
 #include "runtime/memory/shared_blocks.h"
-#include "runtime/stream.h"
 
-// Bytes that several storages or processes see, and events that several processes do.
+// Bytes that several storages or processes see.
 namespace anynpu::backend {
 
 // Whether an npu storage is all of a block that it allocated, and the only one that points there.
@@ -25,8 +21,5 @@ ANYNPU_API void receive_bytes(const c10::Storage& storage, const BlockReference&
 // Points an npu storage at the bytes of an engine storage, which is left empty. The device's
 // statistics stay as they are.
 ANYNPU_API void take_bytes(const c10::Storage& storage, const c10::Storage& donor);
-
-// Gives an npu event that was never recorded this implementation, without recording it.
-ANYNPU_API void adopt_event(c10::Event& event, std::unique_ptr<Event> implementation, int device);
 
 }  // namespace anynpu::backend

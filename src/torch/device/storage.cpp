@@ -14,9 +14,8 @@
 #include "runtime/trace.h"
 #include "torch/device/allocator.h"
 #include "torch/device/engine_scope.h"
+#include "torch/device/host_pool.h"
 #include "torch/device/streams.h"
-#include "torch/graph/host_pool.h"
-#include "torch/measure/timeline.h"
 
 namespace anynpu::backend {
 namespace {
@@ -37,6 +36,15 @@ trace::Block traced_block(const Allocation& allocation) {
 
 bool is_traced(const Allocation& allocation) {
   return trace::observed() && allocation.charge.requested > 0 && !is_forked_child();
+}
+
+// Tells PyTorch's profiler, if it follows memory. `bytes` is negative for a release.
+void report_memory(int device, const void* address, int64_t bytes) {
+  if (bytes == 0 || !c10::memoryProfilingEnabled()) return;
+  const auto stats = npu_allocator().getDeviceStats(npu(device).index());
+  c10::reportMemoryUsageToProfiler(const_cast<void*>(address), bytes,
+                                   stats.allocated_bytes[0].current,
+                                   stats.reserved_bytes[0].current, npu(device));
 }
 
 void release(void* context) {

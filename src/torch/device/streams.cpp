@@ -12,7 +12,8 @@
 #include "runtime/hooks.h"
 #include "runtime/stream_registry.h"
 #include "runtime/trace.h"
-#include "torch/graph/graph.h"
+#include "torch/device/graph_capture.h"
+#include "torch/device/held_streams.h"
 
 namespace anynpu::backend {
 namespace {
@@ -100,7 +101,7 @@ Stream& peek_current_stream(int device) {
 
 Stream& current_stream(int device) {
   Stream& stream = peek_current_stream(device);
-  if (Graph* graph = graph_of(stream)) graph->note_launch(stream);
+  if (GraphCapture* graph = graph_capture_of(stream)) graph->note_launch(stream);
   if (any_stream_is_held()) wait_while_held(current_c10_stream(device));
   return stream;
 }

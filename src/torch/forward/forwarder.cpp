@@ -18,9 +18,9 @@
 #include "torch/device/streams.h"
 #include "torch/forward/index_guard.h"
 #include "torch/forward/operator_traits.h"
+#include "torch/forward/recorded_call.h"
 #include "torch/forward/twins.h"
 #include "torch/forward/values.h"
-#include "torch/graph/recorded_call.h"
 #include "torch/measure/timeline.h"
 #include "torch/trace/accesses.h"
 
@@ -88,8 +88,8 @@ class ForwardedCall {
     if (!turn && !traits_.synchronizes && try_to_queue(*stream.as_host())) return;
     turn.await();
     run_here(stream);
-    // With a mask or an index on the CPU, the kernel has waited for the stream by itself.
-    if ((must_wait_ && any_fault()) ||
+    // Such a kernel has waited for the stream by itself.
+    if (((must_wait_ || traits_.synchronizes) && any_fault()) ||
         (stream.as_host() == nullptr && settings().launch_blocking)) {
       stream.synchronize();
     }

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "torch/forward/index_guard.h"
+#include "torch/trace/schemas.h"
 
 namespace anynpu::backend {
 namespace {
@@ -50,16 +51,6 @@ bool may_be_on_cpu(std::string_view op, const c10::Argument& argument) {
   return is_one_of(name, {"lr", "scalars", "philox_seed", "philox_offset"});
 }
 
-// Whether the operator uses only chosen elements of its first argument.
-bool is_indexing(std::string_view op) {
-  return is_one_of(
-      op, {"aten::index", "aten::index_select", "aten::gather", "aten::take", "aten::masked_select",
-           "aten::_embedding_bag", "aten::_embedding_bag_forward_only", "aten::_index_put_impl_",
-           "aten::index_add_", "aten::index_copy_", "aten::index_fill_", "aten::index_reduce_",
-           "aten::masked_fill_", "aten::masked_scatter_", "aten::put_", "aten::scatter_",
-           "aten::scatter_add_", "aten::scatter_reduce_"});
-}
-
 Queueing queueing_of(const c10::OperatorHandle& op, std::string_view name) {
   if (is_one_of(name, {"aten::fill_", "aten::zero_"})) return Queueing::kAlways;
   // These resize their output as they go, which queued work must not.
@@ -97,15 +88,11 @@ OperatorTraits::OperatorTraits(const c10::OperatorHandle& op, c10::DispatchKey n
     const std::optional<Kind> kind = kind_of(argument);
     if (!kind) continue;
     if (kind == Kind::kGenerator) draws_without_generator = false;
-    const c10::AliasInfo* alias = argument.alias_info();
-    const bool written = alias != nullptr &&
-                         (alias->isWrite() ||
-                          std::ranges::any_of(alias->containedTypes(), &c10::AliasInfo::isWrite));
     arguments.push_back({.position = position,
                          .kind = *kind,
-                         .written = written,
+                         .written = writes_argument(op.schema(), position),
                          .may_be_on_cpu = may_be_on_cpu(name, argument),
-                         .indexed = position == 0 && is_indexing(name)});
+                         .indexed = indexes_argument(op.schema(), position)});
   }
   if (npu_key != c10::DispatchKey::PrivateUse1) return;
   queueing = queueing_of(op, name);

@@ -4,11 +4,11 @@
 
 #include "runtime/error.h"
 #include "runtime/rule_table.h"
+#include "torch/device/compound_tensors.h"
 #include "torch/device/engine_scope.h"
 #include "torch/device/storage.h"
 #include "torch/device/streams.h"
 #include "torch/forward/aliases.h"
-#include "torch/forward/compound_tensors.h"
 
 namespace anynpu::backend {
 namespace {

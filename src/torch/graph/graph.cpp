@@ -4,12 +4,10 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
-#include <set>
 #include <utility>
 
 #include "runtime/devices.h"
 #include "runtime/error.h"
-#include "runtime/fork.h"
 #include "runtime/stream_registry.h"
 #include "runtime/trace.h"
 #include "torch/device/engine_scope.h"
@@ -23,12 +21,6 @@ namespace {
 
 // A captured random offset says in its high bits which segment it counts from.
 constexpr int kSegmentShift = 44;
-
-// Streams point to these, so they live until their capture ends.
-Guarded<std::set<std::shared_ptr<Graph>>>& capturing_graphs() {
-  static auto* const graphs = new Guarded<std::set<std::shared_ptr<Graph>>>;
-  return *graphs;
-}
 
 // A segment may be cut inside an operator that is about to launch a kernel on another stream.
 template <class Function>
@@ -70,8 +62,8 @@ std::shared_ptr<Graph> Graph::start() {
     release_streams();
     throw;
   }
-  const std::scoped_lock lock(capturing_graphs().mutex);
-  return *capturing_graphs().value.insert(shared_from_this()).first;
+  note_capture_began(shared_from_this());
+  return shared_from_this();
 }
 
 void Graph::join(Stream& stream) {
@@ -96,9 +88,7 @@ void Graph::release_streams() {
   trace::notify(&trace::Observer::capture_ended, this);
   for (const auto& [key, member] : std::exchange(streams_, {}))
     set_capture(*member.stream, nullptr);
-  const std::shared_ptr<Graph> self = shared_from_this();  // Outlives the lock.
-  const std::scoped_lock lock(capturing_graphs().mutex);
-  capturing_graphs().value.erase(self);
+  note_capture_ended(shared_from_this());
 }
 
 void Graph::end() {
@@ -279,15 +269,6 @@ void run_at_replay(Stream& stream, std::string_view name, std::function<void()> 
   Graph* graph = graph_of(stream);
   if (graph == nullptr) fail(ErrorCode::kParam, name, ": the stream is not capturing a graph");
   graph->add_step({.name = std::string(name), .launch = std::move(launch)});
-}
-
-void refuse_wait_during_captures() {
-  if (!any_stream_captures()) return;
-  const std::scoped_lock lock(capturing_graphs().mutex);
-  if (std::ranges::none_of(capturing_graphs().value, &Graph::forbids_waits_on_this_thread)) return;
-  fail(ErrorCode::kNotSupported,
-       "waiting for a stream is not permitted while another one is capturing a graph, unless "
-       "capture_error_mode allows it");
 }
 
 }  // namespace anynpu::backend

@@ -13,14 +13,13 @@
 #include <thread>
 #include <vector>
 
-#include "runtime/capture.h"
 #include "runtime/export.h"
-#include "torch/graph/held_streams.h"
+#include "torch/device/graph_capture.h"
+#include "torch/device/held_streams.h"
 #include "torch/graph/inputs.h"
 
 namespace anynpu::backend {
 
-class HostPool;
 class HostSegment;
 
 // Makes the CUDA graphs. PyTorch's class for them is in a library that we do not link, so the
@@ -39,7 +38,7 @@ enum class CaptureMode : uint8_t { kGlobal, kThreadLocal, kRelaxed };
 // replay: at an external event, a task group, or an operator that reads values on our engines only.
 //
 // One thread at a time captures or replays.
-class ANYNPU_API Graph final : public Capture, public std::enable_shared_from_this<Graph> {
+class ANYNPU_API Graph final : public GraphCapture, public std::enable_shared_from_this<Graph> {
  public:
   // How much of each stream's captured work comes before some point.
   using Progress = std::map<const Stream*, int64_t>;
@@ -72,20 +71,18 @@ class ANYNPU_API Graph final : public Capture, public std::enable_shared_from_th
   bool in_task_group() const { return in_task_group_; }
 
   // Events: waiting for a point draws a stream into the capture.
-  void note_launch(const Stream& stream) { ++streams_.at(&stream).progress[&stream]; }
+  void note_launch(const Stream& stream) override { ++streams_.at(&stream).progress[&stream]; }
   Point point_on(const Stream& stream) const;
   void wait_for(const Point& point, Event& recorded, Stream& stream);
 
-  // Random numbers. While capturing, an offset counts from wherever the generator is at replay.
-  void use_generator(const at::Generator& generator);
-  uint64_t random_offset(const at::Generator& generator);
-  void set_random_offset(const at::Generator& generator, uint64_t offset);
-  // On the host: what gives one kernel its CPU generator at each replay.
-  std::function<at::Generator()> draw(const at::Generator& generator);
+  void use_generator(const at::Generator& generator) override;
+  uint64_t random_offset(const at::Generator& generator) override;
+  void set_random_offset(const at::Generator& generator, uint64_t offset) override;
+  std::function<at::Generator()> draw(const at::Generator& generator) override;
 
   GraphInputs& inputs() { return inputs_; }
-  const std::shared_ptr<HostPool>& host_pool() const { return host_pool_; }
-  bool forbids_waits_on_this_thread() const;
+  const std::shared_ptr<HostPool>& host_pool() const override { return host_pool_; }
+  bool forbids_waits_on_this_thread() const override;
 
  private:
   struct Member {
@@ -131,8 +128,5 @@ inline Graph* graph_of(const Stream& stream) {
 // For work that a segment cannot hold. At this point of each replay, `launch` runs as eager code
 // below autograd, with the replay's stream current. `stream` must be capturing.
 ANYNPU_API void run_at_replay(Stream& stream, std::string_view name, std::function<void()> launch);
-
-// Throws if a capture's mode forbids the calling thread to wait for the device.
-void refuse_wait_during_captures();
 
 }  // namespace anynpu::backend

@@ -14,7 +14,6 @@
 #include "runtime/fork.h"
 #include "runtime/host/host_stream.h"
 #include "runtime/stream_registry.h"
-#include "torch/device/allocator.h"
 #include "torch/device/streams.h"
 
 namespace anynpu::backend {
@@ -139,14 +138,6 @@ void close_span(const void* owner) noexcept {
   } catch (const std::exception&) {
     span->record->start_ns = 0;  // Ctrl-C ended the wait for room in the queue: drop the span.
   }
-}
-
-void report_memory(int device, const void* address, int64_t bytes) {
-  if (bytes == 0 || !c10::memoryProfilingEnabled()) return;
-  const auto stats = npu_allocator().getDeviceStats(npu(device).index());
-  c10::reportMemoryUsageToProfiler(const_cast<void*>(address), bytes,
-                                   stats.allocated_bytes[0].current,
-                                   stats.reserved_bytes[0].current, npu(device));
 }
 
 void register_profiler() { torch::profiler::impl::registerPrivateUse1Methods(new EventTimer); }

@@ -42,7 +42,4 @@ class SpanScope {
 // Lets PyTorch's own profiler time the npu device.
 void register_profiler();
 
-// Tells PyTorch's profiler, if it follows memory. `bytes` is negative for a release.
-void report_memory(int device, const void* address, int64_t bytes);
-
 }  // namespace anynpu::backend

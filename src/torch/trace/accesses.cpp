@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "torch/device/compound_tensors.h"
 #include "torch/device/pinned_allocator.h"
 #include "torch/device/storage.h"
 #include "torch/device/streams.h"
-#include "torch/forward/compound_tensors.h"
 #include "torch/trace/pinned_memory.h"
 
 namespace anynpu::backend {

@@ -12,9 +12,9 @@
 #include "runtime/sanitizer/sanitizer.h"
 #include "torch/device/engine_scope.h"
 #include "torch/device/pinned_allocator.h"
-#include "torch/forward/operator_traits.h"
 #include "torch/trace/accesses.h"
 #include "torch/trace/exposed_memory.h"
+#include "torch/trace/schemas.h"
 
 namespace anynpu::backend {
 namespace {
@@ -175,14 +175,11 @@ std::unique_ptr<at::ObserverContext> on_operator(const at::RecordFunction& call)
       !touches_bytes(*op, c10::DispatchKey::CPU)) {
     return nullptr;
   }
-  const OperatorTraits traits(*op, c10::DispatchKey::CPU);
-  for (const OperatorTraits::Argument& argument : traits.arguments) {
-    for (const auto& [position, tensor] : followed) {
-      if (position != argument.position) continue;
-      if (const std::optional<trace::Block> block = followed_block_of(tensor)) {
-        launch_on_host(op->schema().name(),
-                       {*block, bytes_of(tensor), argument.written, argument.indexed});
-      }
+  const c10::FunctionSchema& schema = op->schema();
+  for (const auto& [position, tensor] : followed) {
+    if (const std::optional<trace::Block> block = followed_block_of(tensor)) {
+      launch_on_host(schema.name(), {*block, bytes_of(tensor), writes_argument(schema, position),
+                                     indexes_argument(schema, position)});
     }
   }
   // What it calls in turn is the same use.

@@ -1,4 +1,4 @@
-#include "torch/graph/recorded_call.h"
+#include "torch/forward/recorded_call.h"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/empty_strided.h>
@@ -7,14 +7,14 @@
 #include <span>
 
 #include "runtime/error.h"
+#include "torch/device/compound_tensors.h"
 #include "torch/device/engine_scope.h"
 #include "torch/device/generator.h"
+#include "torch/device/graph_capture.h"
 #include "torch/device/streams.h"
-#include "torch/forward/compound_tensors.h"
 #include "torch/forward/index_guard.h"
 #include "torch/forward/twins.h"
 #include "torch/forward/values.h"
-#include "torch/graph/graph.h"
 
 namespace anynpu::backend {
 namespace {
@@ -152,7 +152,7 @@ void check_capturable(const c10::OperatorHandle& op, const OperatorTraits& trait
 
 void record_call(const c10::OperatorHandle& op, const OperatorTraits& traits, Stream& stream,
                  Stack& stack) {
-  Graph& graph = *graph_of(stream);
+  GraphCapture& graph = *graph_capture_of(stream);
   const int device = stream.device();
   RecordedCall call{.kernel = {op, kCpuKeys, traits.index_rule},
                     .stream = &stream,

@@ -1,4 +1,4 @@
-#include "torch/forward/compound_tensors.h"
+#include "torch/device/compound_tensors.h"
 
 #include <ATen/NestedTensorImpl.h>
 #include <ATen/SparseCsrTensorImpl.h>

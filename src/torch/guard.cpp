@@ -1,12 +1,11 @@
-#include <c10/core/Event.h>
+#include "torch/guard.h"
+
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "runtime/devices.h"
 #include "runtime/stream_registry.h"
 #include "runtime/trace.h"
 #include "torch/compat.h"
-#include "torch/device/registration.h"
-#include "torch/device/sharing.h"
 #include "torch/device/storage.h"
 #include "torch/device/streams.h"
 #include "torch/graph/events.h"

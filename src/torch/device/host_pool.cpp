@@ -1,4 +1,4 @@
-#include "torch/graph/host_pool.h"
+#include "torch/device/host_pool.h"
 
 #include <algorithm>
 #include <atomic>
@@ -24,7 +24,7 @@ Guarded<Owners>& owners() {
 }
 std::atomic<size_t> g_eager_blocks{0};
 
-thread_local std::shared_ptr<HostPool> t_current;
+thread_local std::shared_ptr<HostPool> t_pool;
 
 }  // namespace
 
@@ -76,14 +76,14 @@ void HostPool::end_lease(void* lease) {
 }
 
 std::shared_ptr<HostPool> HostPool::exchange_current(std::shared_ptr<HostPool> pool) {
-  return std::exchange(t_current, std::move(pool));
+  return std::exchange(t_pool, std::move(pool));
 }
 
 void* HostPool::allocate_if_current(size_t bytes, Stream& stream) {
-  if (!t_current || t_current->device_ != stream.device()) return nullptr;
-  void* block = t_current->take(bytes, stream);
+  if (!t_pool || t_pool->device_ != stream.device()) return nullptr;
+  void* block = t_pool->take(bytes, stream);
   const std::scoped_lock lock(owners().mutex);
-  owners().value.emplace(block, t_current);
+  owners().value.emplace(block, t_pool);
   ++g_eager_blocks;
   return block;
 }

@@ -1,4 +1,4 @@
-#include "torch/graph/held_streams.h"
+#include "torch/device/held_streams.h"
 
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
