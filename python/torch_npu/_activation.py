@@ -17,7 +17,6 @@ from torch_npu.distributed import _registration, distributed_c10d
 from torch_npu.multiprocessing import reductions
 from torch_npu.utils import (
     _error_code,
-    _lazy_views,
     _module,
     _step,
     dlpack,
@@ -44,7 +43,7 @@ def activate() -> None:
     torch.utils.checkpoint.DefaultDeviceType.set_device_type("npu")
     _hidden_cuda.install()
     _printing.install()
-    for module in (_lazy_views, _module, dlpack, serialization, storage, tensor_methods):
+    for module in (_module, dlpack, serialization, storage, tensor_methods):
         module._install()
     reductions._add_reductions_methods()
     _explain_missing_operators()

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import warnings
 
@@ -238,6 +239,23 @@ def test_clearing_and_clipping_leave_a_gradients_neighbours_alone():
     assert bucket.tolist() == pytest.approx([1, 0.5, 0.5, 1])
     optimizer.zero_grad()
     assert bucket.tolist() == [1, 0, 0, 1]
+
+
+@pytest.mark.parametrize("warm", [False, True])
+@cases
+def test_a_captured_step_replays_rightly_or_is_refused(name, options, warm):
+    pair, graph = Pair(name, options), torch.npu.NPUGraph()
+    pair.backward()
+    for optimizer in (pair.fused, pair.plain) * warm:
+        optimizer.step()
+    replays = name == "SGD" and (warm or "momentum" not in options)
+    refusal = contextlib.nullcontext() if replays else pytest.raises(RuntimeError, match="step")
+    with refusal, torch.npu.graph(graph):
+        pair.fused.step()
+    for _ in range(3):
+        graph.replay() if replays else pair.fused.step()
+        pair.plain.step()
+    pair.train(0)
 
 
 def test_refusals():

@@ -1,5 +1,6 @@
 """Tensors whose bytes are not their values work or raise. They never crash, nor drop a write."""
 
+import contextlib
 import copy
 import io
 import pickle
@@ -160,15 +161,30 @@ def one_rank():
 
 
 @pytest.mark.parametrize("kind", ["hifloat8", "negated", "zero"])
-def test_collectives_read_them_and_refuse_to_write(kind, one_rank):
+def test_collectives_read_the_values(kind, one_rank):
     tensor, values = KINDS[kind]()
     dist.all_gather_into_tensor(plain := torch.ones(2, 3, device="npu"), tensor)
     assert plain.cpu().equal(values)
-    for write in (
-        lambda: dist.all_reduce(tensor),
-        lambda: dist.broadcast(tensor, 0),
-        lambda: dist.reduce_scatter_tensor(tensor, plain),
-        lambda: dist.all_to_all_single(tensor, plain),
-    ):
-        with pytest.raises(RuntimeError, match="cannot write"):
-            write()
+    # The dispatcher does not look into a list of lists, so a subclass gets no say there.
+    with pytest.raises(RuntimeError) if kind == "hifloat8" else contextlib.nullcontext():
+        dist.scatter(plain.fill_(7), [tensor])
+        assert plain.cpu().equal(values)
+
+
+@pytest.mark.parametrize("kind", ["hifloat8", "negated", "zero"])
+@pytest.mark.parametrize(
+    "write",
+    [
+        dist.reduce_scatter_tensor,
+        dist.all_to_all_single,
+        lambda out, x: dist.all_gather([out], x),
+        lambda out, x: dist.gather(x, [out]),
+        lambda out, x: dist.scatter(out, [x]),
+        lambda out, x: dist.all_reduce(out if out._is_zerotensor() else out.copy_(x)),
+    ],
+)
+def test_collectives_write_or_raise(kind, write, one_rank):
+    tensor, refusal = KINDS[kind]()[0], pytest.raises(RuntimeError, match=r"memory|cannot write")
+    with contextlib.nullcontext() if kind == "negated" else refusal:
+        write(tensor, torch.full((2, 3), 2.0, device="npu"))
+        assert (tensor == 2).all()

@@ -240,7 +240,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoint(tmp_path):
     """
     done = on_a_small_disk(sys.executable, "-c", code)
     assert f"save_async failed to write {tmp_path / 'full'}: [Errno 28]" in done.stderr
-    assert done.stdout.strip() == f"['full', 'half'] earlier {2.0**17}"
+    assert done.stdout.strip() == f"['full', 'half'] earlier {2.0**17}", done.stderr
 
 
 def test_dying_during_a_write_leaves_the_earlier_checkpoint(tmp_path):

@@ -27,7 +27,7 @@ _CONSTANT = (
 )
 
 # A call to one of these modules' other functions breaks the graph, as one to torch.cuda's does.
-_OPAQUE = ("_devices", "_state", "graphs", "memory", "random", "streams")
+_OPAQUE = ("_devices", "_graph", "_state", "graphs", "memory", "random", "streams")
 
 _PATCH = Patch("Dynamo knows a device's functions and classes by fixed tables.")
 

@@ -6,8 +6,12 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from torch_npu import _C, npu
+from torch_npu import _C
+from torch_npu.npu import _graph
+from torch_npu.npu._devices import synchronize
+from torch_npu.npu._graph import NPUGraph
 from torch_npu.npu._pools import PoolHandle, graph_pool_handle
+from torch_npu.npu.streams import stream
 from torch_npu.utils._error_code import ErrCode, graph_error
 
 _Tensors = Sequence[torch.Tensor]
@@ -59,7 +63,7 @@ class _Graphed:
             self.function, self.modules = function.forward, list(function.modules())
             self.own_parameters = tuple(function.parameters())
         self.mode = self._mode()
-        self.forward_graph, self.backward_graph = npu.NPUGraph(), npu.NPUGraph()
+        self.forward_graph, self.backward_graph = NPUGraph(), NPUGraph()
         self.later: list[_Graphed] = []  # Those that share the pool, and were captured after this.
         self.saved_for: object = None  # The call whose activations the pool holds.
 
@@ -106,13 +110,13 @@ class _Graphed:
         self.outputs = self.differentiable = []
 
     def capture_forward(self, pool: PoolHandle) -> None:
-        with npu.graph(self.forward_graph, pool):
+        with _graph.graph(self.forward_graph, pool):
             self._forward()
 
     def capture_backward(self, pool: PoolHandle) -> None:
         self.output_grads = [torch.empty_like(out) for out in self.differentiable]
         if self.differentiable:
-            with npu.graph(self.backward_graph, pool):
+            with _graph.graph(self.backward_graph, pool):
                 self.grads = self._gradients(self.output_grads)
         # Their history would tie the parameters' gradients to the capturing stream.
         self.has_gradient = [out.requires_grad for out in self.outputs]
@@ -134,7 +138,7 @@ class _Graphed:
             inputs[i].copy_(self.inputs[i])
         return pytree.tree_unflatten(outputs, self.structure)
 
-    def replay(self, graph: "npu.NPUGraph", targets: _Tensors, values: _Tensors) -> None:
+    def replay(self, graph: NPUGraph, targets: _Tensors, values: _Tensors) -> None:
         for target, value in zip(targets, values, strict=False):
             target.copy_(value)
         graph.replay()
@@ -206,8 +210,8 @@ def make_graphed_callables(
         _Graphed(*pair, allow_unused_input) for pair in zip(callables, sample_args, strict=True)
     ]
 
-    npu.synchronize()
-    with npu.stream(npu.graph._default_stream()):
+    synchronize()
+    with stream(_graph.graph._default_stream()):
         for graphed in every:
             for _ in range(num_warmup_iters):
                 graphed.warm_up()

@@ -1,5 +1,6 @@
 """One thread that writes files in order, each either whole or not at all."""
 
+import contextlib
 import errno
 import logging
 import multiprocessing.util
@@ -65,10 +66,10 @@ class _Writer:
         except RuntimeError:
             self._thread.shutdown()
 
-    def raise_failures(self, path: Path | None = None) -> None:
-        found = [failure for failure in self.failures if path in (None, failure[0])]
+    def raise_failures(self, found: list[tuple[Path, str]]) -> None:
         for failure in found:
-            self.failures.remove(failure)
+            with contextlib.suppress(ValueError):  # Another thread is raising it too.
+                self.failures.remove(failure)
         if found:
             raise RuntimeError("\n".join(text for _, text in found) + pta_error(ErrCode.SYSCALL))
 
@@ -84,6 +85,7 @@ _writers: dict[int, _Writer] = {}  # By process, since a fork leaves the thread 
 def submit(destination: Any, prepare: Callable[[], Write]) -> None:
     """Calls `prepare` now, and its result with the open file. Then raises earlier failures."""
     writer = _writers.get(os.getpid()) or _writers.setdefault(os.getpid(), _Writer())
+    earlier = list(writer.failures)
     if isinstance(destination, str | os.PathLike):
         path = Path(destination).resolve()
         if path.is_dir():
@@ -95,7 +97,7 @@ def submit(destination: Any, prepare: Callable[[], Write]) -> None:
         prepare()(destination)  # At once, since its owner may go on to close, move or read it.
     else:
         raise TypeError(f"save_async: f must be a path or a file, got {type(destination)}")
-    writer.raise_failures()
+    writer.raise_failures(earlier)
 
 
 def wait(name: str | os.PathLike[str] | None = None) -> None:
@@ -104,4 +106,4 @@ def wait(name: str | os.PathLike[str] | None = None) -> None:
         path = None if name is None else Path(name).resolve()
         if path is None or path in writer.pending:
             writer.wait()
-        writer.raise_failures(path)
+        writer.raise_failures([one for one in writer.failures if path in (None, one[0])])

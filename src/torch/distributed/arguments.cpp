@@ -82,6 +82,7 @@ void separate(std::string_view op, Tensors& inputs, const Tensors& outputs,
   std::vector<ByteRanges> written;
   for (const at::Tensor& output : outputs) {
     if (output.numel() == 0) continue;
+    if (output._is_zerotensor()) reject("an output is a zero tensor, which has none");
     if (at::has_internal_overlap(output) == at::MemOverlap::Yes) {
       reject("an output of shape ", output.sizes(), " has strides ", output.strides());
     }
@@ -94,6 +95,7 @@ void separate(std::string_view op, Tensors& inputs, const Tensors& outputs,
     }
   }
   for (size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs[i]._is_zerotensor()) inputs[i] = inputs[i].detach().clone();
     if (inputs[i].numel() == 0 || in_place(i)) continue;
     const ByteRanges read = backend::bytes_of(inputs[i]);
     if (std::ranges::any_of(written, [&](const ByteRanges& one) { return one.overlaps(read); })) {
@@ -108,6 +110,7 @@ void let_lazy_views_through() {
       LazyViews<c10::DispatchKey::Conjugate>::register_for(space);
       LazyViews<c10::DispatchKey::Negative>::register_for(space);
     }
+    LazyViews<c10::DispatchKey::ZeroTensor>::register_for("c10d");
     return true;
   }();
 }

@@ -19,7 +19,7 @@ int check_tensors(std::string_view op, const Tensors& inputs, const Tensors& out
 void separate(std::string_view op, Tensors& inputs, const Tensors& outputs,
               c10::function_ref<bool(size_t)> in_place);
 
-// PyTorch would hand a collective copies of negated and conjugated views, and drop what it writes.
+// PyTorch would hand a collective copies of lazy views and zero tensors, and drop what it writes.
 void let_lazy_views_through();
 
 }  // namespace anynpu::hccl
