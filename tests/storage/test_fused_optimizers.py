@@ -199,7 +199,7 @@ def test_steps_follow_pytorchs_through_any_change(case, sharing, changes):
         weight = torch.linspace(-1, 1, 6).view(2, 3).to(device)
         first, second = {
             "tied": (weight, weight.t()),
-            "slices": (weight[:, :1], weight[:, 1:]),
+            "slices": (weight[:1], weight[1:]),
             "outsider": (weight.t(), weight + 1),
         }.get(sharing, (weight, weight + 1))
         params = [torch.nn.Parameter(value) for value in (first, second, weight * 2)]
@@ -215,6 +215,10 @@ def test_steps_follow_pytorchs_through_any_change(case, sharing, changes):
 
     # PyTorch itself loses track of the state of such parameters.
     assume(sharing != "twice" or (case[0] != "SGD" and load_maximize not in changes))
+    if sharing in ("tied", "twice") and case[1].get("weight_decay", case[0] == "AdamW"):
+        with pytest.raises(RuntimeError, match="share memory cannot have a weight_decay"):
+            run(getattr(optim, f"NpuFused{case[0]}"), "npu")
+        return
     ours = run(getattr(optim, f"NpuFused{case[0]}"), "npu")
     theirs = run(getattr(torch.optim, case[0]), "cpu")
     torch.testing.assert_close(ours, theirs, check_device=False, atol=1e-3, rtol=1e-3)

@@ -1,5 +1,6 @@
 """What the fused optimizers share. A step reads all that it needs from the groups and the state."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,6 +34,20 @@ def _check_not_negative(**values: float) -> None:
 def _by_storage(tensors: Sequence[Tensor]) -> list[Tensor]:
     """One of the tensors for each storage."""
     return list({tensor.untyped_storage()._cdata: tensor for tensor in tensors}.values())
+
+
+def _overlap(tensors: Sequence[Tensor]) -> bool:
+    """Whether the stretches of memory that any two of them span do."""
+    if len(_by_storage(tensors)) == len(tensors):
+        return False
+
+    def span(one: Tensor) -> tuple[int, int, int]:
+        last = sum((size - 1) * step for size, step in zip(one.shape, one.stride(), strict=True))
+        start = int(one.storage_offset()) * one.itemsize
+        return one.untyped_storage()._cdata, start, start + (last + 1) * one.itemsize
+
+    spans = sorted(span(tensor) for tensor in tensors if tensor.numel() > 0)
+    return any(a[0] == b[0] and b[1] < a[2] for a, b in itertools.pairwise(spans))
 
 
 def _combined(tensors: list[Tensor], last: Tensor | None) -> Tensor | None:
@@ -73,14 +88,10 @@ class NpuFusedOptimizerBase(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure is not None else None
         self._note_places(self._members())
-        for group in self.param_groups:
-            _check("differentiable", True, not group.get("differentiable"))
-        for group in self.param_groups:
-            params = [param for param in group["params"] if param.grad is not None]
-            tied = len(_by_storage(params)) < len(params)
-            for batch in [[param] for param in params] if tied or not params else [params]:
-                self._update(group, batch)
-                torch.autograd.graph.increment_version(batch)
+        batches = [(group, batch) for group in self.param_groups for batch in self._batches(group)]
+        for group, batch in batches:
+            self._update(group, batch)
+            torch.autograd.graph.increment_version(batch)
         return loss
 
     def zero_grad(self, set_to_none: bool = False) -> None:
@@ -110,10 +121,23 @@ class NpuFusedOptimizerBase(torch.optim.Optimizer):
         norms = torch._foreach_norm(grads, float(norm_type), dtype=torch.float32)
         total: Tensor = torch.linalg.vector_norm(torch.stack(norms), float(norm_type))
         factor = (max_norm / (total + 1e-6)).clamp_(max=1)
-        tied = len(_by_storage(grads)) < len(grads)
-        for batch in [[grad] for grad in grads] if tied else [grads]:
+        for batch in [[grad] for grad in grads] if _overlap(grads) else [grads]:
             torch._foreach_mul_(batch, factor)
         return total
+
+    def _batches(self, group: dict[str, Any]) -> list[list[Tensor]]:
+        """A kernel that got two tied parameters would lose the update of one."""
+        _check("differentiable", True, not group.get("differentiable"))
+        params = [param for param in group["params"] if param.grad is not None]
+        if not _overlap(params):
+            return [params] if params else []
+        if decay := group.get("weight_decay"):  # PyTorch's own forms disagree on the result.
+            raise RuntimeError(
+                f"{type(self).__name__}: parameters of one group that share memory cannot have a "
+                f"weight_decay, got {decay}. Tie weights by using one Parameter, listed once"
+                + pta_error(ErrCode.VALUE)
+            )
+        return [[param] for param in params]
 
     def _members(self) -> list[Any]:
         members = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
