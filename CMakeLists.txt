@@ -10,6 +10,7 @@ option(ANYNPU_WERROR "Treat warnings as errors" OFF)
 set(ANYNPU_SANITIZE "" CACHE STRING "Sanitizers to build with, as given to -fsanitize")
 
 include(cmake/Toolchain.cmake)
+include(cmake/Units.cmake)
 
 # Each layer uses only those before it.
 add_subdirectory(src/runtime)
@@ -17,8 +18,9 @@ if(NOT ANYNPU_RUNTIME_ONLY)
   add_subdirectory(src/ops)
   add_subdirectory(src/acl)
 endif()
+# A host kernel includes itself once for each SIMD target.
+anynpu_compile_in_units(anynpu "/src/ops/.*host" alone)
 if(ANYNPU_TORCH)
-  include(cmake/Folders.cmake)
   include(cmake/Torch.cmake)
   add_subdirectory(src/torch)
   add_subdirectory(src/python)

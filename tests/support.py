@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils._pytree import tree_map_only
 
 import torch_npu
 
@@ -44,17 +43,6 @@ def run_python(code, check=True, **variables):
     return run_process(
         "-c", "import torch, torch_npu\n" + textwrap.dedent(code), check=check, **variables
     )
-
-
-def full_opcheck(op, args, kwargs=None):
-    """All four of opcheck's checks. That of the autograd registration takes only PyTorch's own
-    devices, so it gets CPU copies: it passes by finding a kernel, and then does not call `op`."""
-    on_device = ["test_schema", "test_faketensor", "test_aot_dispatch_dynamic"]
-    torch.library.opcheck(op, args, kwargs, test_utils=on_device)
-    on_cpu = tree_map_only(
-        torch.Tensor, lambda x: x.detach().cpu().requires_grad_(x.requires_grad), (args, kwargs)
-    )
-    torch.library.opcheck(op, *on_cpu, test_utils="test_autograd_registration")
 
 
 @contextlib.contextmanager

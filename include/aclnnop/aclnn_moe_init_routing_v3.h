@@ -4,6 +4,7 @@
 
 // MoeInitRoutingV2 for a range of experts, with int8 quantization: quantMode -1 is none, 0 static
 // and 1 dynamic.
+// A bad shape gives ACLNN_ERR_PARAM_INVALID.
 ACL_API aclnnStatus aclnnMoeInitRoutingV3GetWorkspaceSize(
     const aclTensor* x, const aclTensor* expertIdx, const aclTensor* scaleOptional,
     const aclTensor* offsetOptional, int64_t activeNum, int64_t expertCapacity, int64_t expertNum,

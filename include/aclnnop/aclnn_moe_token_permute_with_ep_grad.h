@@ -5,6 +5,8 @@
 // The gradients of MoeTokenPermuteWithEp. A slot whose sorted index v lies in the range
 // [start, end) takes row v - start of both gradients; any other takes zero. tokenGradOut [T, H]
 // sums each token's slots, and probsGradOut is [T, numTopk].
+// A bad shape or value gives ACLNN_ERR_PARAM_INVALID.
+// Needs A2 or later.
 ACL_API aclnnStatus aclnnMoeTokenPermuteWithEpGradGetWorkspaceSize(
     const aclTensor* permutedTokensOutputGrad, const aclTensor* sortedIndices,
     const aclTensor* permutedProbsOutputGradOptional, int64_t numTopk,

@@ -3,6 +3,7 @@
 #include "../aclnn/aclnn_base.h"
 
 // The gradients of MoeTokenPermuteWithRoutingMap: tokensGradOut [T, H] and probsGradOut [T, E].
+// A bad shape or value gives ACLNN_ERR_PARAM_INVALID.
 ACL_API aclnnStatus aclnnMoeTokenPermuteWithRoutingMapGradGetWorkspaceSize(
     const aclTensor* permutedTokenOutputGrad, const aclTensor* permutedProbsOutputGradOptional,
     const aclTensor* sortedIndices, const aclTensor* routingMapOptional, int64_t numExperts,

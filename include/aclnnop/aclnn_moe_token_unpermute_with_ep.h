@@ -3,6 +3,7 @@
 #include "../aclnn/aclnn_base.h"
 
 // MoeTokenUnpermute over the rows [start, end) of the sorted order: one rank's share of the sum.
+// Needs A2 or later.
 ACL_API aclnnStatus aclnnMoeTokenUnpermuteWithEpGetWorkspaceSize(
     const aclTensor* permutedTokens, const aclTensor* sortedIndices, const aclTensor* probsOptional,
     int64_t numTopk, const aclIntArray* rangeOptional, bool paddedMode,

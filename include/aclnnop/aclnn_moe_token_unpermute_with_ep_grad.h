@@ -3,6 +3,7 @@
 #include "../aclnn/aclnn_base.h"
 
 // The gradients of MoeTokenUnpermuteWithEp. probsGradOut is written only with probs.
+// Needs A2 or later.
 ACL_API aclnnStatus aclnnMoeTokenUnpermuteWithEpGradGetWorkspaceSize(
     const aclTensor* unpermutedTokensGrad, const aclTensor* sortedIndices,
     const aclTensor* permutedTokensOptional, const aclTensor* probsOptional, bool paddedMode,

@@ -4,6 +4,7 @@
 
 // Undoes MoeTokenPermuteWithRoutingMap, weighting rows by probs [T, E]. outIndex and permuteTokenId
 // are written only in padded mode.
+// A bad shape or value gives ACLNN_ERR_PARAM_INVALID.
 ACL_API aclnnStatus aclnnMoeTokenUnpermuteWithRoutingMapGetWorkspaceSize(
     const aclTensor* permutedTokens, const aclTensor* sortedIndices,
     const aclTensor* routingMapOptional, const aclTensor* probsOptional, bool paddedMode,

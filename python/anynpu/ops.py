@@ -35,7 +35,7 @@ def moe_token_permute_with_ep(
 ) -> _Permuted:
     """Sorts tokens by expert. Returns this rank's rows, all sorted indices and its rows' probs.
 
-    `probs` count only with a range, and `num_out_tokens` only without one.
+    `probs` go only with a range, and `num_out_tokens` only without one.
     """
     op = _ops.moe_token_permute_with_ep.default
     return cast(_Permuted, op(tokens, indices, probs, range, num_out_tokens, padded_mode))

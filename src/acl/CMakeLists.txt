@@ -31,8 +31,9 @@ endforeach()
 anynpu_add_c_library(hccl hccl.cpp)
 
 # Programs look for the operators under either name.
-file(GLOB sources CONFIGURE_DEPENDS opapi/*.cpp)
-add_library(operators OBJECT ${sources})
+include(opapi/entries.cmake)
+anynpu_write_entries(${CMAKE_CURRENT_BINARY_DIR}/entries.cpp)
+add_library(operators OBJECT ${CMAKE_CURRENT_BINARY_DIR}/entries.cpp)
 target_link_libraries(operators PRIVATE anynpu)
 foreach(name opapi opapi_transformer)
   anynpu_add_c_library(${name} $<TARGET_OBJECTS:operators>)

@@ -3,7 +3,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 Python_add_library(_C MODULE WITH_SOABI ${sources})
 target_link_libraries(_C PRIVATE torch_npu torch::python)
-anynpu_compile_by_folder(_C)
+anynpu_compile_in_units(_C)
 target_compile_options(_C PRIVATE $<$<CONFIG:Release>:-O1>)
 set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/../${ANYNPU_LIB_DIR}")
 install(TARGETS _C LIBRARY DESTINATION torch_npu)

@@ -26,6 +26,7 @@ inline std::shared_ptr<py::object> share(py::object object) {
 void install_hooks(py::object warn_function, py::object stack_function);
 
 void bind_measurements(py::module_& module);
+void bind_operators(py::module_& module);
 void bind_compile(py::module_& module);
 void bind_distributed(py::module_& module);
 void bind_memory(py::module_& module);

@@ -1,8 +1,8 @@
 #include <torch/csrc/autograd/profiler_kineto.h>
 
 #include "python/bindings.h"
-#include "torch/measure/flops.h"
 #include "torch/measure/timeline.h"
+#include "torch/npu_ops/core/flops.h"
 
 namespace anynpu::python {
 

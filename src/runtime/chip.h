@@ -13,7 +13,8 @@ namespace anynpu {
 using Families = uint8_t;
 inline constexpr Families k910A = 1, k310P = 2, k310B = 4, kA2 = 8, kA3 = 16, k950 = 32;
 inline constexpr Families kBeforeA2 = k910A | k310P | k310B;
-inline constexpr Families kAllFamilies = kBeforeA2 | kA2 | kA3 | k950;
+inline constexpr Families kFromA2 = kA2 | kA3 | k950;
+inline constexpr Families kAllFamilies = kBeforeA2 | kFromA2;
 
 struct Chip {
   std::string name;

@@ -30,9 +30,28 @@ inline constexpr Rule kChannelsLast{
     "`torch.empty`, `.to` and `.contiguous` refuse the memory format channels_last.",
     "Leave memory_format out: the chip chooses its own layout."};
 
-inline constexpr Rule kMissingOperator{"missing-operator", kBeforeA2, RuleBasis::kKnown,
-                                       "The WithEp operators need A2 or later.",
-                                       "Use npu_moe_token_permute and slice its result."};
+inline constexpr Rule kMissingOperator{"missing-operator", kAllFamilies, RuleBasis::kKnown,
+                                       "A chip refuses an operator that it lacks. [The "
+                                       "reference](operators.md) lists each one's chips.",
+                                       "Build it from operators that the chip has."};
+
+inline constexpr Rule kIgnoredArgument{
+    "ignored-argument", kAllFamilies, RuleBasis::kKnown,
+    "Ascend silently ignores an argument that the call's other arguments leave no use for, such as "
+    "`sparse_mode` without a mask. Here it raises.",
+    "Leave it out, or call the form that uses it."};
+
+inline constexpr Rule kResultGradient{
+    "result-gradient", kAllFamilies, RuleBasis::kKnown,
+    "Ascend silently drops the gradient of a side result, such as `rstd`, `log_prob` or "
+    "`softmax_max`. Here a backward pass through one raises.",
+    "Detach that result, or compute it with PyTorch's operators."};
+
+inline constexpr Rule kCompressedMask{
+    "compressed-mask", kAllFamilies, RuleBasis::kKnown,
+    "With `sparse_mode` 2, 3 or 4, attention takes its mask for the upper triangle, whatever it "
+    "holds. Here any other mask raises.",
+    "Pass torch.ones(2048, 2048).triu(1).bool(), or the full mask with sparse_mode 0 or 1."};
 
 inline constexpr Rule kCpuFallback{
     "cpu-fallback", kAllFamilies, RuleBasis::kManual,
@@ -69,7 +88,8 @@ inline constexpr Rule kRotaryPosEmbForm{"rotary-pos-emb-form", kA2 | kA3, RuleBa
 
 inline constexpr Rule kRotateMatrixGrad{
     "rotate-matrix-grad", kAllFamilies, RuleBasis::kKnown,
-    "The gradient of `npu_rotary_mul` follows `rotary_mode`, even if a `rotate` matrix is given.",
+    "The gradient of `npu_rotary_mul` follows `rotary_mode`, even if a `rotate` matrix is given. "
+    "Here the backward pass raises if the two differ.",
     "Pass the rotary_mode that the matrix stands for."};
 
 inline constexpr Rule kLatentAttentionShape{"latent-attention-shape", kAllFamilies,
@@ -214,12 +234,15 @@ inline constexpr std::array kAll{
     &kMaxRank,
     &kChannelsLast,
     &kMissingOperator,
+    &kIgnoredArgument,
+    &kResultGradient,
     &kCpuFallback,
     &kDeviceMemory,
     &kUseAfterFork,
     &kJitComplex,
     &kInternalFormatWrite,
     &kAttentionMaskShape,
+    &kCompressedMask,
     &kAttentionSize,
     &kAttentionBiasGradient,
     &kRotaryShape,

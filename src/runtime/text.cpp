@@ -6,6 +6,7 @@
 #include <charconv>
 #include <cstdlib>
 #include <iomanip>
+#include <sstream>
 
 namespace anynpu {
 namespace {
@@ -20,6 +21,12 @@ std::optional<Number> parse(std::string_view text) {
 }
 
 }  // namespace
+
+std::string to_text(Message message) {
+  std::ostringstream text;
+  for (const Part& part : message) part.print(text);
+  return text.str();
+}
 
 std::string_view trim(std::string_view text) {
   constexpr std::string_view kSpaces = " \t\r\n";
@@ -60,7 +67,9 @@ std::string format_bytes(uint64_t bytes) {
   double value = static_cast<double>(bytes) / 1024;
   size_t unit = 0;
   for (; unit + 1 < kUnits.size() && value >= 1024; ++unit) value /= 1024;
-  return concat(std::fixed, std::setprecision(2), value, ' ', kUnits[unit]);
+  std::ostringstream text;
+  text << std::fixed << std::setprecision(2) << value << ' ' << kUnits[unit];
+  return text.str();
 }
 
 }  // namespace anynpu

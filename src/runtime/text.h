@@ -1,8 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <optional>
-#include <sstream>
+#include <ostream>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -11,11 +12,31 @@
 
 namespace anynpu {
 
+// A reference to anything that can be printed. With it all messages share one routine, where a
+// template would be compiled again for each.
+class Part {
+ public:
+  Part(const char* text)
+      : value_(text),
+        print_([](std::ostream& out, const void* it) { out << static_cast<const char*>(it); }) {}
+  template <class T>
+  Part(const T& value)
+      : value_(&value),
+        print_([](std::ostream& out, const void* it) { out << *static_cast<const T*>(it); }) {}
+
+  void print(std::ostream& out) const { print_(out, value_); }
+
+ private:
+  const void* value_;
+  void (*print_)(std::ostream&, const void*);
+};
+
+using Message = std::initializer_list<Part>;
+ANYNPU_API std::string to_text(Message message);
+
 template <class... Parts>
 std::string concat(const Parts&... parts) {
-  std::ostringstream text;
-  (text << ... << parts);
-  return text.str();
+  return to_text({parts...});
 }
 
 ANYNPU_API std::string_view trim(std::string_view text);

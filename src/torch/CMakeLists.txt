@@ -3,7 +3,8 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_library(torch_npu SHARED ${sources})
 target_link_libraries(torch_npu PUBLIC anynpu torch::cpu)
-anynpu_compile_by_folder(torch_npu)
+# Each family of operators has a namespace, so they can share units.
+anynpu_compile_in_units(torch_npu /npu_ops/ npu_ops:26)
 # This is glue: -O2 is as fast as -O3 here, and compiles sooner.
 target_compile_options(torch_npu PRIVATE $<$<CONFIG:Release>:-O2>)
 

@@ -7,7 +7,7 @@
 #include "torch/forward/forwarder.h"
 #include "torch/guard.h"
 #include "torch/measure/timeline.h"
-#include "torch/npu_ops/defaults.h"
+#include "torch/npu_ops/core/record.h"
 
 namespace anynpu::backend {
 
@@ -32,7 +32,7 @@ void activate() {
     register_host_kernels(*aten);
   }
   register_forwarders(*aten);  // Takes the operators that are left.
-  register_operator_defaults();
+  Operator::register_all();
 }
 
 }  // namespace anynpu::backend

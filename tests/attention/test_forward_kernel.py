@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import torch_npu
-from fused.attention import arranged, assert_close, band, compressed, randn, reference
+from attention.reference import arranged, assert_close, band, compressed, randn, reference, windows
 from support import cuda_only, held_back, host_only, run_process
 
 HALVES = [torch.float16, torch.bfloat16]
@@ -23,7 +23,7 @@ def operands(rows, keys, size=64, value_size=None, heads=4, kv_heads=2, items=1,
 
 def attend(inputs, heads, layout, mode=3, window=(0, 0), scale=SCALE, **options):
     options = {"atten_mask": None if mode is None else compressed()} | options
-    options |= {"sparse_mode": mode or 0, "pre_tockens": window[0], "next_tockens": window[1]}
+    options |= {"sparse_mode": mode or 0, **windows(mode, *window)}
     return torch_npu.npu_fusion_attention(*inputs, heads, layout, scale=scale, **options)[:3]
 
 

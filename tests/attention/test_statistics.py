@@ -8,7 +8,7 @@ import torch
 from acl_library import library
 
 import torch_npu
-from fused.attention import assert_close, band, compressed, randn, reference
+from attention.reference import assert_close, band, compressed, randn, reference
 
 SCALE = 0.2
 HEADS = 2

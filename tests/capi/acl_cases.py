@@ -63,14 +63,13 @@ class Cases:
     def experts(self, dtype="int32"):
         return Array.of(dtype, self.chosen())
 
-    def strayed(self, indices):
-        """Make a tenth of the indices point outside any tensor."""
-        strays = self.rng.choice([-1, -7, 1 << 24, 2**31 - 1, -(2**31)], indices.shape)
-        return Array.of("int32", np.where(self.rng.random(indices.shape) < 0.1, strays, indices))
+    def dropped(self, indices):
+        """Mark a tenth of the indices as dropped."""
+        return Array.of("int32", np.where(self.rng.random(indices.shape) < 0.1, -1, indices))
 
-    def rows(self, count=None):
+    def rows(self):
         """A row for each slot, and never the same one twice."""
-        return self.strayed(self.rng.permutation(max(count or 0, self.N))[: self.N])
+        return self.dropped(self.rng.permutation(self.N))
 
     def window(self):
         """Return a range, or None, and the number of its rows."""
@@ -94,12 +93,14 @@ class Cases:
         return np.argsort(self.rng.random((self.E, self.T)))[:, : rows // self.E].reshape(-1)
 
     def routed(self, padded, rows):
-        return self.strayed(self.padded_tokens(rows)) if padded else self.rows()
+        return self.dropped(self.padded_tokens(rows)) if padded else self.rows()
 
     def expanded(self, padded):
         """Return the leading shape of the expanded rows, and a row for each slot."""
         shape = (self.E, self.capacity()) if padded else (self.N,)
-        return shape, self.rows(int(np.prod(shape)))
+        count = int(np.prod(shape))
+        rows = self.rng.permutation(max(count, self.N))[: self.N]
+        return shape, self.dropped(np.where(rows < count, rows, -1))
 
     def logits(self):
         """On a grid, so that two of them are equal or clearly apart."""
@@ -178,7 +179,7 @@ class Cases:
         if padded:
             tokens = self.padded_tokens(rows)
             order = np.argsort(tokens, kind="stable")
-            indices = self.strayed(order), self.strayed(tokens[order])
+            indices = self.dropped(order), self.dropped(tokens[order])
         else:
             indices = self.rows(), self.rows()
         inputs = self.floats(self.T, self.H), *indices, routing, self.floats(rows, self.H), probs
@@ -209,7 +210,7 @@ class Cases:
         return *inputs, self.K, kept, groups, *modes, 2.5, 1e-20, *outputs
 
     def MoeInitRouting(self):
-        slots = self.strayed(np.arange(self.N).reshape(self.K, self.T).T)
+        slots = Array.of("int32", np.arange(self.N).reshape(self.K, self.T).T)
         active = self.between(1, self.T)
         outputs = self.out(active * self.K, self.H), self.ints_out(self.N), self.ints_out(self.N)
         return self.floats(self.T, self.H), slots, self.experts(), active, *outputs
@@ -220,7 +221,7 @@ class Cases:
         attributes = active, capacity, self.E, padded, self.pick(0, 1, 2), self.pick(False, True)
         counts = self.ints_out(self.E), self.ints_out(self.E)
         outputs = self.out(*rows, self.H), self.ints_out(self.N), *counts
-        return self.floats(self.T, self.H), self.strayed(self.chosen()), *attributes, *outputs
+        return self.floats(self.T, self.H), self.dropped(self.chosen()), *attributes, *outputs
 
     def MoeInitRoutingV2Grad(self):
         padded = self.pick(0, 1)
@@ -243,13 +244,13 @@ class Cases:
             Output("int64", (self.E, 2) if count_type == 2 else (last - first,)),
             self.out(int(np.prod(rows)), dtype="float32"),
         )
-        inputs = self.floats(self.T, self.H), self.strayed(self.chosen()), *scales
+        inputs = self.floats(self.T, self.H), self.dropped(self.chosen()), *scales
         return *inputs, -1 if padded else active, capacity, self.E, *modes, *outputs
 
     def MoeFinalizeRouting(self):
         skips = self.floats(self.T, self.H), self.maybe(self.floats(self.T, self.H))
         terms = self.floats(self.E, self.H), self.floats(self.T, self.K)
-        indices = self.rows(), self.strayed(self.chosen())
+        indices = self.rows(), self.dropped(self.chosen())
         return self.floats(self.N, self.H), *skips, *terms, *indices, self.out(self.T, self.H)
 
     def MoeFinalizeRoutingV2(self):
@@ -258,7 +259,7 @@ class Cases:
         x1 = self.maybe(self.floats(self.T, self.H))
         x2 = x1 and self.maybe(self.floats(self.T, self.H))
         scales = self.floats(self.T, self.K, dtype=self.pick(*FLOATS))
-        terms = self.maybe(self.floats(self.E, self.H)), scales, self.strayed(self.chosen())
+        terms = self.maybe(self.floats(self.E, self.H)), scales, self.dropped(self.chosen())
         return self.floats(*shape, self.H), rows, x1, x2, *terms, mode, self.out(self.T, self.H)
 
     def MoeFinalizeRoutingV2Grad(self):
@@ -266,12 +267,12 @@ class Cases:
         shape, rows = self.expanded(padded)
         inputs = self.floats(self.T, self.H), rows, self.floats(*shape, self.H)
         bias = self.maybe(self.floats(self.E, self.H))
-        terms = self.floats(self.T, self.K), self.strayed(self.chosen()), bias
+        terms = self.floats(self.T, self.K), self.dropped(self.chosen()), bias
         outputs = self.out(*shape, self.H), self.out(self.T, self.K, exact=False)
         return *inputs, *terms, padded, 0, self.E, shape[-1] if padded else 0, *outputs
 
     def MoeComputeExpertTokens(self):
-        ascending = np.sort(self.strayed(self.chosen()).bits, axis=None)
+        ascending = np.sort(self.chosen(), axis=None)
         return Array.of("int32", ascending), self.E, self.ints_out(self.E)
 
     def MoeReRouting(self):

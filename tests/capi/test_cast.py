@@ -108,4 +108,4 @@ def test_hifloat8(acl, acl_device, monkeypatch, dtype, layout):
     source, target = (
         acl_device.describe(name, [2], acl_device.allocate(8)) for name in ("hifloat8", "int32")
     )
-    acl.refuses(acl_device.plan("Cast", source, acl.ACL_INT32, target).status, 161002, "out must")
+    acl.refuses(acl_device.plan("Cast", source, acl.ACL_INT32, target).status, 161002, "dtype must")

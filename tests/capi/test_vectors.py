@@ -47,6 +47,12 @@ def test_worked_case(acl, acl_device, case, float_type):
             assert plan.executor is None
             assert acl.message().startswith(f"aclnn{case['op']}: ")
             continue
+        if "error_at_wait" in case:
+            with pytest.raises(
+                AssertionError, match=f"aclrtSynchronizeStream.*{case['error_at_wait']}"
+            ):
+                acl_device.launch(plan)
+            continue
         acl.ok(acl_device.launch(plan))
         assert expected
         for name, array in expected.items():

@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import torch_npu
-from fused.attention import reference
+from attention.reference import reference
 
 HEADS, SIZE, BLOCK = 2, 32, 16
 

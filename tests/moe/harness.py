@@ -3,7 +3,6 @@ from hypothesis import strategies as st
 from torch.utils._pytree import tree_map_only
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
-STRAYS = [-1, -(2**31), 2**31 - 1, 1065353216]
 
 floats = st.sampled_from(FLOATS)
 seeds = st.integers(0, 2**16)
@@ -59,7 +58,6 @@ def random_experts(tokens, topk, experts):
     return torch.rand(tokens, experts).argsort(1)[:, :topk].int().contiguous()
 
 
-def with_strays(dst):
-    """A quarter of the values point outside any tensor."""
-    strays = torch.tensor(STRAYS, dtype=dst.dtype)[torch.randint(len(STRAYS), dst.shape)]
-    return torch.where(torch.rand(dst.shape) < 0.25, strays, dst)
+def with_drops(dst):
+    """Marks a quarter of the indices as dropped."""
+    return torch.where(torch.rand(dst.shape) < 0.25, -1, dst)

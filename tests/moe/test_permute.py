@@ -21,7 +21,7 @@ from moe.harness import (
     seeds,
     to_npu,
     widths,
-    with_strays,
+    with_drops,
 )
 from support import host_only, run_python
 
@@ -35,7 +35,7 @@ def window(slots, shares):
     return start, end
 
 
-def check_all_with_ep(tokens, topk, width, dtype, start, end, probs_dtype=None, strays=False):
+def check_all_with_ep(tokens, topk, width, dtype, start, end, probs_dtype=None, drops=False):
     x = torch.randn(tokens, width).to(dtype)
     y = torch.randn(end - start, width).to(dtype)
     q = torch.randn(end - start).to(dtype)
@@ -48,7 +48,7 @@ def check_all_with_ep(tokens, topk, width, dtype, start, end, probs_dtype=None, 
     permuted_probs = reference.spread(probs.flatten(), dst, 1, rows, start)
     check(ops.moe_token_permute_with_ep, (x, experts, probs, span), (permuted, dst, permuted_probs))
 
-    dst = with_strays(dst) if strays else dst
+    dst = with_drops(dst) if drops else dst
     grads = (
         reference.combine(y, dst, topk, None, start),
         reference.gather(q, dst, start).view(tokens, topk),
@@ -76,10 +76,10 @@ def check_all_with_ep(tokens, topk, width, dtype, start, end, probs_dtype=None, 
 
 
 @given(seeds, token_counts, topks, widths, floats, floats, fractions, st.booleans())
-def test_with_ep(seed, tokens, topk, width, dtype, probs_dtype, shares, strays):
+def test_with_ep(seed, tokens, topk, width, dtype, probs_dtype, shares, drops):
     torch.manual_seed(seed)
     check_all_with_ep(
-        tokens, topk, width, dtype, *window(tokens * topk, shares), probs_dtype, strays
+        tokens, topk, width, dtype, *window(tokens * topk, shares), probs_dtype, drops
     )
 
 
@@ -98,7 +98,7 @@ def test_with_ep(seed, tokens, topk, width, dtype, probs_dtype, shares, strays):
     ],
 )
 def test_each_class_of_shape(tokens, topk, width, dtype, shares):
-    check_all_with_ep(tokens, topk, width, dtype, *window(tokens * topk, shares), strays=True)
+    check_all_with_ep(tokens, topk, width, dtype, *window(tokens * topk, shares), drops=True)
 
 
 @given(

@@ -1,12 +1,13 @@
 """InitRouting, FinalizeRouting, counting and regrouping."""
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import torch_npu
 from moe import reference
-from moe.harness import check, floats, seeds, widths, with_strays
+from moe.harness import check, floats, seeds, widths, with_drops
 
 EXPERTS = 12
 token_counts = st.sampled_from([1, 6, 300])
@@ -62,7 +63,7 @@ def quantize(values):
 def test_init_routing_v2(seed, tokens, topk, width, dtype, span, active, padded, count_kind):
     torch.manual_seed(seed)
     x = torch.randn(tokens, width).to(dtype)
-    experts = with_strays(torch.randint(EXPERTS, (tokens, topk)).int())
+    experts = with_drops(torch.randint(EXPERTS, (tokens, topk)).int())
     first, end = span or (0, EXPERTS)
     capacity = min(tokens, 3) if padded else None
     dst = route(experts, first, end, capacity)
@@ -140,11 +141,11 @@ def test_finalize_routing(seed, tokens, topk, width, dtype, mode, skips, biased,
     torch.manual_seed(seed)
     slots = tokens * topk
     rows = torch.randn((EXPERTS, tokens, width) if mode % 2 else (slots, width)).to(dtype)
-    dst = with_strays(torch.randperm(rows[..., 0].numel())[:slots].int())
+    dst = with_drops(torch.randperm(rows[..., 0].numel())[:slots].int())
     residuals = [torch.randn(tokens, width).to(dtype) if i < skips else None for i in range(2)]
     bias = torch.randn(EXPERTS, width).to(dtype) if biased else None
     scales = torch.randn(tokens, topk).to(dtype) if scaled else None
-    experts = with_strays(torch.randint(EXPERTS, (tokens, topk)).int())
+    experts = with_drops(torch.randint(EXPERTS, (tokens, topk)).int())
 
     terms = reference.gather(rows.view(-1, width).float(), dst)
     if biased:
@@ -160,8 +161,9 @@ def test_finalize_routing(seed, tokens, topk, width, dtype, mode, skips, biased,
     check(torch_npu.npu_moe_finalize_routing, args, expected)
 
 
-@given(st.lists(st.integers(-2, 20), max_size=60), st.integers(1, 24))
+@given(st.lists(st.integers(0, 23), max_size=60), st.integers(1, 24))
 def test_compute_expert_tokens(ids, experts):
+    ids = [one % experts for one in ids]
     expected = torch.tensor([sum(one <= expert for one in ids) for expert in range(experts)]).int()
     check(
         torch_npu.npu_moe_compute_expert_tokens,
@@ -190,8 +192,8 @@ def test_re_routing(seed, ranks, experts, most, width, dtype, count_dtype):
     check(torch_npu.npu_moe_re_routing, (x, counts), expected, {"per_token_scales": scales})
 
 
-def test_re_routing_by_counts_that_do_not_add_up_still_keeps_every_row():
-    x = torch.arange(6).char()[:, None].npu()
-    for counts in ([[1, -5], [1, 1]], [[2**62, 2**62], [2**62, 1]]):
-        rows = torch_npu.npu_moe_re_routing(x, torch.tensor(counts).npu())[0]
-        assert sorted(rows.flatten().tolist()) == list(range(6))
+@pytest.mark.parametrize("counts", [[[1, -5], [1, 1]], [[2**62, 2**62], [2**62, 1]], [[4, 3]]])
+def test_re_routing_by_counts_that_do_not_add_up(counts):
+    with pytest.raises(RuntimeError, match=r"npu_moe_re_routing.*expert_token_num_per_rank"):
+        torch_npu.npu_moe_re_routing(torch.ones(6, 1).char().npu(), torch.tensor(counts).npu())
+        torch.npu.synchronize()

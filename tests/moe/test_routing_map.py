@@ -1,10 +1,11 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import torch_npu
 from moe import reference
-from moe.harness import check, check_gradients, floats, random_experts, seeds, widths, with_strays
+from moe.harness import check, check_gradients, floats, random_experts, seeds, widths, with_drops
 
 permute = torch_npu.npu_moe_token_permute_with_routing_map
 unpermute = torch_npu.npu_moe_token_unpermute_with_routing_map
@@ -28,7 +29,7 @@ def test_dropless(seed, tokens, topk, width, dtype):
         x,
         probs,
     )
-    dst = with_strays(dst)
+    dst = with_drops(dst)
     check_gradients(
         lambda y, probs: (
             unpermute(y, dst.npu(), x.shape, probs=probs, routing_map=routing_map.npu()),
@@ -62,7 +63,7 @@ def test_padded(seed, tokens, share, width, dtype, map_dtype):
         probs,
     )
 
-    indices = with_strays(row_tokens.int())
+    indices = with_drops(row_tokens.int())
     valid = indices == row_tokens
 
     def formula(y, probs=None):
@@ -90,8 +91,15 @@ def test_the_padded_gradient_takes_its_pairs_in_any_order():
     check(torch_npu.npu_moe_token_unpermute_with_routing_map_grad, args, (expected, None))
 
 
-def test_a_token_with_too_many_experts_keeps_the_first_and_one_with_too_few_gets_unused_slots():
-    routing_map = torch.tensor([[1, 1, 1], [0, 0, 1]], dtype=torch.bool)
+def test_a_token_with_too_many_experts_is_reported():
+    routing_map = torch.tensor([[1, 1, 1], [0, 0, 1]]).bool().npu()
+    with pytest.raises(RuntimeError, match="routing_map"):
+        permute(torch.ones(2, 1).npu(), routing_map, num_out_tokens=4)
+        torch.npu.synchronize()
+
+
+def test_a_token_with_too_few_experts_gets_unused_slots():
+    routing_map = torch.tensor([[1, 1, 0], [0, 0, 1]], dtype=torch.bool)
     x, probs = torch.tensor([[1.0], [2.0]]), torch.tensor([[1.0, 2, 3], [4, 5, 6]])
     expected = (
         torch.tensor([[1.0], [1], [2], [0]]),

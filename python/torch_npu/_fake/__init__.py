@@ -1,29 +1,5 @@
-"""The shapes and dtypes of our operators' results, for tracing. Importing this registers them.
+"""What fake tensors need beyond our operators' plans, which are their fake kernels too."""
 
-Sizes may be symbolic. Arguments are checked when the real operator runs. The dispatcher leaves out
-trailing arguments that have their default, so each function repeats the schema's defaults.
-"""
+from torch_npu._fake import aten
 
-from torch_npu._fake import (
-    aten,
-    attention,
-    collectives,
-    fused,
-    logits,
-    matmul,
-    moe_permute,
-    moe_routing,
-    quantization,
-)
-
-__all__ = [
-    "aten",
-    "attention",
-    "collectives",
-    "fused",
-    "logits",
-    "matmul",
-    "moe_permute",
-    "moe_routing",
-    "quantization",
-]
+__all__ = ["aten"]

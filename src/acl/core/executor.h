@@ -34,11 +34,13 @@ struct ANYNPU_API Operand {
   bool staged = false;
 };
 
-using Argument = std::variant<Operand, std::vector<int64_t>, int64_t, double, bool, ops::DType>;
+using Argument = std::variant<Operand, std::vector<int64_t>, std::vector<ops::Size>, int64_t,
+                              double, bool, ops::DType>;
 
 struct Operator {
   std::string_view name;  // Of the second phase.
   void (*invoke)(ops::Call& call, std::span<Argument> arguments);
+  Families chips;
 };
 
 // An operator with copies of its arguments: what the first phase hands to the second. Thread-safe.

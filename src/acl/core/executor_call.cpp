@@ -4,7 +4,6 @@
 #include <new>
 
 #include "acl/core/allocations.h"
-#include "runtime/operator_rules.h"
 #include "runtime/rule_table.h"
 
 namespace anynpu::acl {
@@ -40,7 +39,7 @@ ExecutorCall::ExecutorCall(const Operator& op, std::span<Argument> arguments, Pa
       pass_(pass),
       stream_(stream),
       workspace_(static_cast<std::byte*>(workspace)) {
-  if (pass == Pass::kPlan) check_chip_has(name());
+  if (pass == Pass::kPlan) check_chip(op.chips);
 }
 
 uint64_t ExecutorCall::run() {
@@ -60,11 +59,11 @@ uint64_t ExecutorCall::run() {
 
 void ExecutorCall::arrive(Operand& operand) {
   operands_.push_back(&operand);
-  operand.tensor = {};
+  operand.tensor = {.name = operand.name};
   operand.extent = {};
   operand.staged = false;
   if (!operand.view) return;
-  operand.tensor = {nullptr, to_dtype(operand.view->type), operand.view->shape};
+  operand.tensor = {nullptr, to_dtype(operand.view->type), operand.view->shape, operand.name};
   if (operand.role == Role::kOutput) return;  // It counts only if the operator declares it.
 
   locate(operand);
@@ -74,14 +73,12 @@ void ExecutorCall::arrive(Operand& operand) {
   }
 }
 
-void ExecutorCall::output(std::string_view argument, ops::Tensor& tensor, ops::DType dtype,
-                          const ops::Shape& shape) {
+void ExecutorCall::output(ops::Tensor& tensor, ops::DType dtype, const ops::Shape& shape) {
   const auto found = std::ranges::find(operands_, &tensor, [](Operand* o) { return &o->tensor; });
-  if (found == operands_.end()) fail(ErrorCode::kInternal, argument, " is not an argument");
+  if (found == operands_.end()) fail(ErrorCode::kInternal, "an output is not an argument");
   Operand& operand = **found;
   if (operand.view) locate(operand);
-  check_dtype(operand.name, tensor, {dtype});
-  check_shape(operand.name, tensor, shape);
+  check_tensor(tensor, {dtype}, {shape});
   operand.view->check_writable(operand.name);
   give_memory(operand, /*stage=*/!operand.view->contiguous() || overlaps_another(operand));
 }

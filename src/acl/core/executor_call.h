@@ -26,8 +26,7 @@ class ExecutorCall final : public ops::Call {
   // Returns the size of workspace that it takes.
   uint64_t run();
 
-  void output(std::string_view argument, ops::Tensor& tensor, ops::DType dtype,
-              const ops::Shape& shape) override;
+  void output(ops::Tensor& tensor, ops::DType dtype, const ops::Shape& shape) override;
 
  private:
   void* scratch_bytes(int64_t bytes) override;

@@ -53,7 +53,7 @@ Extent View::checked_extent(std::string_view argument) const {
   bool overflow = false;
   for (int axis = 0; axis < shape.rank(); ++axis) {
     int64_t reach = 0;
-    overflow |= __builtin_mul_overflow(shape[axis] - 1, strides[axis], &reach);
+    overflow |= __builtin_mul_overflow(int64_t{shape[axis]} - 1, strides[axis], &reach);
     int64_t& bound = reach < 0 ? lowest : highest;
     overflow |= __builtin_add_overflow(bound, reach, &bound);
   }

@@ -2,58 +2,36 @@
 
 #include <array>
 #include <cstddef>
-#include <tuple>
 #include <type_traits>
 #include <utility>
 
 #include "acl/core/executor.h"
 #include "acl/core/handles.h"
 
-// Defines the two C functions of an operator, which its public header must have declared.
+// Defines the two C functions of an operator. entries.cmake calls it for each public header.
 //
 // `function` is the operator in anynpu::ops, `statuses` one of the sets in status.h, and the rest
-// are the names of the parameters. Their C types come from the declaration, and which tensors are
-// outputs from the signature of `function`.
-#define ANYNPU_ACLNN(Name, function, statuses, ...)                                         \
-  aclnnStatus aclnn##Name##GetWorkspaceSize(                                                \
-      ANYNPU_RESCAN(ANYNPU_PARAMETERS(aclnn##Name##GetWorkspaceSize, 0, __VA_ARGS__))       \
-          uint64_t* workspaceSize,                                                          \
-      aclOpExecutor** executor) {                                                           \
-    using namespace anynpu::acl;                                                            \
-    using Entry = OperatorEntry<anynpu::ops::function>;                                     \
-    static constexpr auto kNames = split_names<Entry::kCount>(#__VA_ARGS__);                \
-    return guard("aclnn" #Name, statuses, [&] {                                             \
-      prepare({"aclnn" #Name, Entry::invoke}, workspaceSize, executor,                      \
-              [&] { return Entry::capture(kNames, __VA_ARGS__); });                         \
-    });                                                                                     \
-  }                                                                                         \
-  aclnnStatus aclnn##Name(void* workspace, uint64_t workspaceSize, aclOpExecutor* executor, \
-                          aclrtStream stream) {                                             \
-    using namespace anynpu::acl;                                                            \
-    return guard("aclnn" #Name, statuses, [&] {                                             \
-      Executor::run("aclnn" #Name, executor, workspace, workspaceSize, stream);             \
-    });                                                                                     \
+// are the names of the parameters. Which tensors are outputs follows from the function's signature.
+#define ANYNPU_ACLNN(name, function, statuses, chips, parameters, ...)                       \
+  aclnnStatus name##GetWorkspaceSize(ANYNPU_UNWRAP parameters, uint64_t* workspaceSize,      \
+                                     aclOpExecutor** executor) {                             \
+    using namespace anynpu::acl;                                                             \
+    using Entry = OperatorEntry<anynpu::ops::function>;                                      \
+    static constexpr auto kNames = split_names<Entry::kCount>(#__VA_ARGS__);                 \
+    return guard(#name, statuses, [&] {                                                      \
+      prepare({#name, Entry::invoke, anynpu::chips}, workspaceSize, executor,                \
+              [&] { return Entry::capture(kNames, __VA_ARGS__); });                          \
+    });                                                                                      \
+  }                                                                                          \
+  aclnnStatus name(void* workspace, uint64_t workspaceSize, aclOpExecutor* executor,         \
+                   aclrtStream stream) {                                                     \
+    using namespace anynpu::acl;                                                             \
+    return guard(#name, statuses,                                                            \
+                 [&] { Executor::run(#name, executor, workspace, workspaceSize, stream); }); \
   }
-
-// Declares one parameter and calls itself for the rest. A macro can do that only through another,
-// one step for each time that the text is scanned again.
-#define ANYNPU_PARAMETERS(declared, index, name, ...)       \
-  anynpu::acl::Parameter<decltype(declared), (index)> name, \
-      __VA_OPT__(ANYNPU_MORE_PARAMETERS ANYNPU_PARENTHESES(declared, (index) + 1, __VA_ARGS__))
-#define ANYNPU_MORE_PARAMETERS() ANYNPU_PARAMETERS
-#define ANYNPU_PARENTHESES ()
-#define ANYNPU_RESCAN(...) \
-  ANYNPU_SCAN(ANYNPU_SCAN(ANYNPU_SCAN(ANYNPU_SCAN(ANYNPU_SCAN(ANYNPU_SCAN(__VA_ARGS__))))))
-#define ANYNPU_SCAN(...) ANYNPU_SAME(ANYNPU_SAME(ANYNPU_SAME(ANYNPU_SAME(__VA_ARGS__))))
-#define ANYNPU_SAME(...) __VA_ARGS__
+#define ANYNPU_UNWRAP(...) __VA_ARGS__
 
 namespace anynpu::acl {
-
-template <class Result, class... Parameters>
-std::tuple<Parameters...> parameters_of(Result (*)(Parameters...));
-
-template <class Function, size_t kIndex>
-using Parameter = std::tuple_element_t<kIndex, decltype(parameters_of(std::declval<Function*>()))>;
 
 template <size_t kCount>
 constexpr std::array<std::string_view, kCount> split_names(std::string_view list) {
@@ -82,12 +60,17 @@ struct Binding<T&> {
 };
 
 template <>
-struct Binding<std::span<const int64_t>> {
-  using Values = std::vector<int64_t>;
+struct Binding<ops::Size> : Binding<int64_t> {};
+
+template <class T>
+struct Binding<std::span<const T>> {
+  using Values = std::vector<T>;
   static Argument capture(std::string_view name, const aclIntArray* array) {
-    return array != nullptr ? Values(*find<IntArrayObject>(name, array)) : Values();
+    if (array == nullptr) return Values();
+    const auto values = find<IntArrayObject>(name, array);
+    return Values(values->begin(), values->end());
   }
-  static std::span<const int64_t> get(Argument& argument) { return std::get<Values>(argument); }
+  static std::span<const T> get(Argument& argument) { return std::get<Values>(argument); }
 };
 
 template <>

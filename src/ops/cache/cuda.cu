@@ -20,10 +20,11 @@ __global__ void __launch_bounds__(kThreads) copy_units(const PagedCopy copy, con
   if (token >= copy.tokens) return;
 
   const int64_t slot = copy.slots[token];
+  if (!copy.has(slot)) return;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const PagedRows& part = copy.parts[i];
-    if (byte >= part.row_bytes || !part.has(slot)) continue;
+    if (byte >= part.row_bytes) continue;
     auto* row = reinterpret_cast<Unit*>(part.rows + token * part.row_stride + byte);
     auto* cached =
         reinterpret_cast<Unit*>(part.tile(slot, byte / part.tile_bytes) + byte % part.tile_bytes);

@@ -6,6 +6,7 @@
 
 #include "ops/core/dispatch.h"
 #include "runtime/export.h"
+#include "runtime/status.h"
 
 namespace anynpu::ops {
 
@@ -21,10 +22,6 @@ struct PagedRows {
   int64_t block_size = 1;
   int64_t tile_bytes = 1;
 
-  ANYNPU_HOST_DEVICE bool has(int64_t slot) const {
-    return slot >= 0 && slot < blocks * block_size;
-  }
-
   ANYNPU_HOST_DEVICE char* tile(int64_t slot, int64_t index) const {
     return cache + slot / block_size * block_stride +
            (index * block_size + slot % block_size) * tile_bytes;
@@ -32,14 +29,21 @@ struct PagedRows {
 };
 
 // Copies each token's key and value to its slot, or with `gather` from it. A token whose slot is
-// not in the cache is skipped.
+// not in the cache is skipped, and reported unless that is -1.
 struct PagedCopy {
   static constexpr std::string_view kName = "PagedCopy";
 
   int64_t tokens = 0;
   IntArray slots;
-  std::array<PagedRows, 2> parts;  // One without row_bytes is unused.
+  std::array<PagedRows, 2> parts;  // With the same slots. One without row_bytes is unused.
   bool gather = false;
+  Reporter report;
+
+  ANYNPU_HOST_DEVICE bool has(int64_t slot) const {
+    const int64_t capacity = parts[0].blocks * parts[0].block_size;
+    if (slot < -1 || slot >= capacity) report(slot, capacity);
+    return slot >= 0 && slot < capacity;
+  }
 };
 
 ANYNPU_API void run_on_host(const PagedCopy& copy);

@@ -6,18 +6,20 @@
 namespace anynpu::ops {
 
 void encode_hifloat8(Call& call, const Tensor& self, DType code_dtype, Tensor& out) {
-  call.check_dtype("self", self, kFloats);
-  call.output("out", out, code_dtype, self.shape);
-  if (const int64_t count = self.shape.numel(); count > 0) {
+  call.check_tensor(self, kFloats);
+  call.output(out, code_dtype, self.shape);
+  if (call.traces()) return;
+  if (const int64_t count = self.numel(); count > 0) {
     call.launch(EncodeHiFloat8{self.data, self.dtype, static_cast<uint8_t*>(out.data), count});
   }
 }
 
 void decode_hifloat8(Call& call, const Tensor& self, DType dtype, Tensor& out) {
-  call.check_dtype("self", self, {DType::kHiFloat8, DType::kUInt8});
-  call.output("out", out, dtype, self.shape);
-  call.check_dtype("out", out, kFloats);
-  if (const int64_t count = self.shape.numel(); count > 0) {
+  call.check_tensor(self, {DType::kHiFloat8, DType::kUInt8});
+  call.check_dtype("dtype", dtype, kFloats);
+  call.output(out, dtype, self.shape);
+  if (call.traces()) return;
+  if (const int64_t count = self.numel(); count > 0) {
     call.launch(DecodeHiFloat8{static_cast<const uint8_t*>(self.data), out.data, dtype, count});
   }
 }
@@ -30,11 +32,11 @@ void cast(Call& call, const Tensor& self, DType dtype, Tensor& out) {
   const auto types = {kBool,    kInt8,      kUInt8,     kInt16,     kUInt16,   kInt32,
                       kUInt32,  kInt64,     kUInt64,    kFloat16,   kBFloat16, kFloat32,
                       kFloat64, kComplex32, kComplex64, kComplex128};
-  call.check_dtype("self", self, types);
-  call.output("out", out, dtype, self.shape);
-  call.check_dtype("out", out, types);
+  call.check_tensor(self, types);
+  call.output(out, dtype, self.shape);
+  call.check_tensor(out, types);
 
-  const int64_t count = self.shape.numel();
+  const int64_t count = self.numel();
   if (count == 0) return;
   if (dtype == self.dtype) {
     pack(call, self.data, {1}, {out.data, dtype, {count}});

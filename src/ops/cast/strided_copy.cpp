@@ -29,8 +29,8 @@ bool can_pair_words(const StridedCopy& copy) {
 
 void launch_copy(Call& call, const Tensor& packed, void* strided, const Strides& strides,
                  bool to_packed) {
-  if (packed.shape.numel() == 0) return;
-  StridedCopy copy{packed.data, strided, to_packed, size_of(packed.dtype), packed.shape.numel()};
+  if (packed.numel() == 0) return;
+  StridedCopy copy{packed.data, strided, to_packed, size_of(packed.dtype), packed.numel()};
   set_axes(copy, packed.shape, strides);
   while (can_pair_words(copy)) {
     copy.word_bytes *= 2;

@@ -23,6 +23,7 @@ std::ostream& operator<<(std::ostream& out, DType dtype) {
     case kComplex64: return out << "complex64";
     case kComplex128: return out << "complex128";
     case kBFloat16: return out << "bfloat16";
+    case kInt4: return out << "int4";
     case kComplex32: return out << "complex32";
     case kHiFloat8: return out << "hifloat8";
     case kFloat8E5M2: return out << "float8_e5m2";

@@ -25,6 +25,7 @@ enum class DType : int8_t {
   kComplex64 = 16,
   kComplex128 = 17,
   kBFloat16 = 27,
+  kInt4 = 29,  // Only names a packing: no tensor has it.
   kComplex32 = 33,
   kHiFloat8 = 34,
   kFloat8E5M2 = 35,

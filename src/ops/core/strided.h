@@ -12,6 +12,7 @@ struct Strided {
   Strided() = default;
 
   explicit Strided(const Tensor& contiguous) : tensor(contiguous) {
+    if (tensor.data == nullptr) return;  // Its sizes may be symbolic.
     int64_t stride = 1;
     for (int axis = tensor.shape.rank() - 1; axis >= 0; --axis) {
       strides[axis] = stride;

@@ -18,34 +18,72 @@ template <class... Parts>
 
 }  // namespace
 
-Shape::Shape(std::span<const int64_t> sizes) {
+// A Size that is not a symbol has the bits of its value.
+Shape::Shape(std::span<const int64_t> sizes)
+    : Shape(Sizes(reinterpret_cast<const Size*>(sizes.data()), sizes.size())) {}
+
+Shape::Shape(Sizes sizes) : rank_(static_cast<int>(sizes.size())) {
   if (sizes.size() > kMaxRank) {
     reject("a tensor can have at most ", kMaxRank, " dimensions, got ", sizes.size());
   }
-  rank_ = static_cast<int>(sizes.size());
-  std::ranges::copy(sizes, sizes_.begin());
+  std::copy(sizes.begin(), sizes.end(), sizes_.begin());
 
   // Zeros count as 1 here, so that every product of some of the sizes is safe too.
   int64_t bound = 1;
-  for (const int64_t size : sizes) {
+  for (const Size& size : this->sizes()) {
+    symbolic_ |= size.symbolic();
+    if (size.symbolic()) continue;
     if (size < 0) reject("sizes must not be negative, got shape ", *this);
-    if (__builtin_mul_overflow(bound, std::max<int64_t>(size, 1), &bound) || bound > kMaxElements) {
+    if (__builtin_mul_overflow(bound, int64_t{max(size, 1)}, &bound) || bound > kMaxElements) {
       reject("a tensor can have at most 2^48 elements, got shape ", *this);
     }
-    numel_ *= size;
+    numel_ = numel_ * size;
   }
 }
 
-Shape Shape::with_size(int axis, int64_t size) const {
-  std::array<int64_t, kMaxRank> sizes = sizes_;
-  sizes[axis < 0 ? axis + rank_ : axis] = size;
-  return Shape(std::span(sizes).first(rank_));
+Size Shape::product() const {
+  Size all = 1;
+  for (const Size size : sizes()) all = all * size;
+  return all;
 }
 
-std::ostream& operator<<(std::ostream& out, const Shape& shape) {
+void Shape::refuse_axis(int64_t axis) const { reject("shape ", *this, " has no axis ", axis); }
+
+Shape Shape::with_size(int64_t axis, Size size) const {
+  std::array<Size, kMaxRank> changed = sizes_;
+  changed[index_of(axis)] = size;
+  return Shape(Sizes(changed).first(rank_));
+}
+
+Shape Shape::operator+(const Shape& rest) const {
+  std::array<Size, size_t{2} * kMaxRank> both;
+  std::copy_n(rest.sizes_.begin(), rest.rank_, std::copy_n(sizes_.begin(), rank_, both.begin()));
+  return Shape(Sizes(both).first(rank_ + rest.rank_));
+}
+
+bool Shape::operator==(const Shape& other) const {
+  return rank_ == other.rank_ &&
+         std::equal(sizes_.begin(), sizes_.begin() + rank_, other.sizes_.begin());
+}
+
+bool Shape::broadcasts_to(const Shape& other) const {
+  bool fits = rank_ <= other.rank_;
+  for (int axis = -rank_; fits && axis < 0; ++axis) {
+    fits = (*this)[axis] == 1 || (*this)[axis] == other[axis];
+  }
+  return fits;
+}
+
+std::ostream& operator<<(std::ostream& out, Sizes sizes) {
   out << '[';
-  for (int axis = 0; axis < shape.rank(); ++axis) out << (axis > 0 ? ", " : "") << shape[axis];
+  for (size_t i = 0; i < sizes.size(); ++i) out << (i > 0 ? ", " : "") << sizes[i];
   return out << ']';
+}
+
+std::ostream& operator<<(std::ostream& out, const Shape& shape) { return out << shape.sizes(); }
+
+std::ostream& operator<<(std::ostream& out, const Tensor& tensor) {
+  return out << tensor.name << ' ' << tensor.shape;
 }
 
 }  // namespace anynpu::ops

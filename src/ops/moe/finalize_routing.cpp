@@ -1,7 +1,5 @@
 #include "ops/moe/finalize_routing.h"
 
-#include <algorithm>
-
 #include "ops/moe/checks.h"
 #include "ops/moe/steps.h"
 
@@ -11,30 +9,46 @@ using namespace moe;
 
 namespace {
 
-// `scales` decides topk if it is present.
-Slots check_slots(const Call& call, const Tensor& expanded_row_idx, const Tensor& scales,
-                  int64_t topk, int64_t rows, DType dtype) {
-  if (scales.present()) topk = check_matrix(call, "scales", scales).width;
-  const int64_t tokens = count_tokens(call, expanded_row_idx.shape[0], topk);
-  if (scales.present()) check_weights(call, "scales", scales, {tokens, topk}, dtype);
-  return {.dst = expanded_row_idx.as<int32_t>(), .tokens = tokens, .topk = topk, .rows = rows};
+// Returns [tokens, topk]. `scales` decides topk if it is present.
+Shape check_slots(const Call& call, const Tensor& expanded_row_idx, const Tensor& scales, Size topk,
+                  DType dtype) {
+  if (scales.present()) topk = check_matrix(call, scales).width;
+  const Shape slots{count_tokens(call, expanded_row_idx.shape[0], topk), topk};
+  if (scales.present()) check_weights(call, scales, slots, dtype);
+  return slots;
 }
 
-ExpertBias check_bias(const Call& call, const Tensor& bias, const Tensor& expert_idx,
-                      const Slots& slots, DType dtype, int64_t width) {
-  if (!optional(bias).present()) return {};
-  const int64_t experts = check_matrix(call, "bias", bias, {dtype}).rows;
-  call.check_shape("bias", bias, {experts, width});
-  call.check(experts >= slots.topk, "bias must have a row for each of at least ", slots.topk,
+// Packed rows may have been cut off.
+Slots make_slots(const Call& call, const Tensor& expanded_row_idx, const Shape& slots, Size rows,
+                 bool padded) {
+  return checked(
+      call,
+      {.dst = expanded_row_idx.as<int32_t>(), .tokens = slots[0], .topk = slots[1], .rows = rows},
+      padded ? rows : max(rows, slots.numel()));
+}
+
+void check_bias(const Call& call, const Tensor& bias, const Tensor& expert_idx, const Shape& slots,
+                DType dtype, Size width) {
+  if (!optional(bias).present()) return;
+  const Size experts = check_matrix(call, bias, {dtype}).rows;
+  call.check_shape(bias, {experts, width});
+  call.check(experts >= slots[1], "bias must have a row for each of at least ", slots[1],
              " experts, got shape ", bias.shape);
-  check_tensor(call, "expert_idx", expert_idx, {DType::kInt32}, {slots.tokens, slots.topk});
-  return {bias.data, expert_idx.as<int32_t>(), experts};
+  call.check_tensor(expert_idx, {DType::kInt32}, {slots});
+}
+
+// A finished token's expert is one beyond the last, and a dropped one's is -1.
+ExpertBias make_bias(Call& call, const Tensor& bias, const Tensor& expert_idx) {
+  if (!optional(bias).present()) return {};
+  check_range(call, expert_idx, -1, bias.shape[0] + 1,
+              "an expert index must be from -1 to below {bound}, got {value}");
+  return {bias.data, expert_idx.as<int32_t>(), bias.shape[0]};
 }
 
 // The topk with which `count` slots give the rows of `tokens`; 1 if that says nothing.
-int64_t implied_topk(const Tensor& tokens, int64_t count) {
-  const bool known = tokens.present() && tokens.shape.rank() == 2 && tokens.shape[0] > 0;
-  return known ? std::max<int64_t>(count / tokens.shape[0], 1) : 1;
+Size implied_topk(const Tensor& tokens, Size count) {
+  const bool known = tokens.present() && tokens.rank() == 2 && tokens.shape[0] != 0;
+  return known ? max(count / tokens.shape[0], 1) : Size(1);
 }
 
 }  // namespace
@@ -42,9 +56,9 @@ int64_t implied_topk(const Tensor& tokens, int64_t count) {
 void moe_finalize_routing(Call& call, const Tensor& expanded_x, const Tensor& x1, const Tensor& x2,
                           const Tensor& bias, const Tensor& scales, const Tensor& expanded_row_idx,
                           const Tensor& expert_idx, Tensor& out) {
-  call.check_dtype("x1", x1, kFloats);
-  call.check_dtype("bias", bias, kFloats);
-  call.check_dtype("scales", scales, kFloats);
+  call.check_tensor(x1, kFloats);
+  call.check_tensor(bias, kFloats);
+  call.check_tensor(scales, kFloats);
   moe_finalize_routing_v2(call, expanded_x, expanded_row_idx, x1, x2, bias, scales, expert_idx, 0,
                           out);
 }
@@ -53,23 +67,26 @@ void moe_finalize_routing_v2(Call& call, const Tensor& expanded_x, const Tensor&
                              const Tensor& x1, const Tensor& x2, const Tensor& bias,
                              const Tensor& scales, const Tensor& expert_idx, int64_t drop_pad_mode,
                              Tensor& out) {
-  const int64_t count = check_index(call, "expanded_row_idx", expanded_row_idx);
-  check_between(call, "drop_pad_mode", drop_pad_mode, 0, 3);
-  const auto [rows, width] = check_expanded(call, "expanded_x", expanded_x, drop_pad_mode % 2 == 1);
+  const Size count = check_index(call, expanded_row_idx);
+  call.check_between("drop_pad_mode", drop_pad_mode, 0, 3);
+  const auto [rows, width] = check_expanded(call, expanded_x, drop_pad_mode % 2 == 1);
   const DType dtype = expanded_x.dtype;
   const Tensor weights = optional(scales, count == 0);
-  Slots slots = check_slots(call, expanded_row_idx, weights, implied_topk(out, count), rows, dtype);
-  slots.choice_major = drop_pad_mode < 2;
-  const ExpertBias expert_bias = check_bias(call, bias, expert_idx, slots, dtype, width);
-  const Shape shape{slots.tokens, width};
-  if (optional(x1).present() || optional(x2).present())
-    check_tensor(call, "x1", x1, {dtype}, shape);
-  if (optional(x2).present()) check_tensor(call, "x2", x2, {dtype}, shape);
-  limit_empty(call, "expanded_x", expanded_x);
+  const Shape slots = check_slots(call, expanded_row_idx, weights, implied_topk(out, count), dtype);
+  check_bias(call, bias, expert_idx, slots, dtype, width);
+  const Shape shape{slots[0], width};
+  if (optional(x1).present() || optional(x2).present()) call.check_tensor(x1, {dtype}, {shape});
+  if (optional(x2).present()) call.check_tensor(x2, {dtype}, {shape});
+  limit_empty(call, expanded_x);
 
-  call.output("out", out, dtype, shape);
-  Combine combine = make_combine(slots, expanded_x, weights, out);
-  combine.bias = expert_bias;
+  call.output(out, dtype, shape);
+  if (call.traces()) return;
+
+  Combine combine =
+      make_combine(make_slots(call, expanded_row_idx, slots, rows, drop_pad_mode % 2 == 1),
+                   expanded_x, weights, out);
+  combine.slots.choice_major = drop_pad_mode < 2;
+  combine.bias = make_bias(call, bias, expert_idx);
   combine.residuals[0] = optional(x1).data;
   combine.residuals[1] = optional(x2).data;
   call.launch(combine);
@@ -81,30 +98,33 @@ void moe_finalize_routing_v2_grad(Call& call, const Tensor& out_grad,
                                   const Tensor& bias, int64_t drop_pad_mode, int64_t active_num,
                                   int64_t expert_num, int64_t expert_capacity,
                                   Tensor& expanded_x_grad, Tensor& scales_grad) {
-  const int64_t width = check_matrix(call, "out_grad", out_grad).width;
-  const int64_t count = check_index(call, "expanded_row_idx", expanded_row_idx);
-  check_between(call, "drop_pad_mode", drop_pad_mode, 0, 1);
-  int64_t rows = active_num > 0 ? std::min(active_num, count) : count;
+  const Size width = check_matrix(call, out_grad).width;
+  const Size count = check_index(call, expanded_row_idx);
+  call.check_between("drop_pad_mode", drop_pad_mode, 0, 1);
+  Size rows = active_num > 0 ? min(active_num, count) : count;
   if (drop_pad_mode == 1) {
-    check_between(call, "expert_num", expert_num, 1, kMaxIndexed);
-    check_between(call, "expert_capacity", expert_capacity, 1, kMaxIndexed / expert_num);
+    call.check_between("expert_num", expert_num, 1, kMaxIndexed);
+    call.check_between("expert_capacity", expert_capacity, 1, kMaxIndexed / expert_num);
     rows = expert_num * expert_capacity;
   }
   const Shape shape =
       drop_pad_mode == 1 ? Shape{expert_num, expert_capacity, width} : Shape{rows, width};
   const DType dtype = out_grad.dtype;
   const Tensor weights = optional(scales, count == 0);
-  const Slots slots =
-      check_slots(call, expanded_row_idx, weights, implied_topk(out_grad, count), rows, dtype);
-  call.check_shape("out_grad", out_grad, {slots.tokens, width});
-  const ExpertBias expert_bias = check_bias(call, bias, expert_idx, slots, dtype, width);
-  if (weights.present()) check_tensor(call, "expanded_x", expanded_x, {dtype}, shape);
-  limit_empty(call, "out_grad", out_grad);
+  const Shape slots =
+      check_slots(call, expanded_row_idx, weights, implied_topk(out_grad, count), dtype);
+  call.check_shape(out_grad, {slots[0], width});
+  check_bias(call, bias, expert_idx, slots, dtype, width);
+  if (weights.present()) call.check_tensor(expanded_x, {dtype}, {shape});
+  limit_empty(call, out_grad);
 
-  call.output("expanded_x_grad", expanded_x_grad, dtype, shape);
-  if (weights.present()) call.output("scales_grad", scales_grad, weights.dtype, weights.shape);
-  combine_backward(call, slots, out_grad, expanded_x, weights, expanded_x_grad, scales_grad,
-                   expert_bias);
+  call.output(expanded_x_grad, dtype, shape);
+  if (weights.present()) call.output(scales_grad, weights.dtype, weights.shape);
+  if (call.traces()) return;
+
+  const ExpertBias expert_bias = make_bias(call, bias, expert_idx);
+  combine_backward(call, make_slots(call, expanded_row_idx, slots, rows, drop_pad_mode == 1),
+                   out_grad, expanded_x, weights, expanded_x_grad, scales_grad, expert_bias);
 }
 
 }  // namespace anynpu::ops

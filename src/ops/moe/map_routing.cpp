@@ -11,12 +11,15 @@ namespace {
 int32_t* read_map(Call& call, const MapLayout& layout, const Tensor& map, Tensor& cells) {
   cells = scratch_tensor(call, DType::kInt64, layout.rows);
   auto* keys = call.scratch<int32_t>(layout.rows);
-  call.launch(ReadMap{.count = layout.tokens,
-                      .map = map.as<uint8_t>(),
-                      .experts = layout.experts,
-                      .topk = layout.topk(),
-                      .keys = keys,
-                      .cells = cells.as<int64_t>()});
+  call.launch(ReadMap{
+      .count = layout.tokens,
+      .map = map.as<uint8_t>(),
+      .experts = layout.experts,
+      .topk = layout.topk(),
+      .keys = keys,
+      .cells = cells.as<int64_t>(),
+      .report = call.reporter("without drop_and_pad, routing_map must give no token more than the "
+                              "{bound} experts that there are rows for, got {value}")});
   return keys;
 }
 
@@ -24,7 +27,7 @@ int32_t* read_map(Call& call, const MapLayout& layout, const Tensor& map, Tensor
 
 MapRouting MapRouting::choose_dropless(Call& call, const MapLayout& layout, const Tensor& map,
                                        const Tensor& sorted_indices) {
-  MapRouting routing = dropless(layout, sorted_indices);
+  MapRouting routing = dropless(call, layout, sorted_indices);
   auto* dst = sorted_indices.as<int32_t>();
   call.launch(with_scratch(
       call,
@@ -35,8 +38,8 @@ MapRouting MapRouting::choose_dropless(Call& call, const MapLayout& layout, cons
 
 MapRouting MapRouting::choose_padded(Call& call, const MapLayout& layout, const Tensor& map,
                                      const Tensor& sorted_indices) {
-  const int64_t count = map.shape.numel();
-  check_between(call, "the size of a padded routing_map", count, 0, kMaxIndexed);
+  const int64_t count = map.numel();
+
   auto* keys = call.scratch<int32_t>(count);
   auto* sorted_cells = call.scratch<int32_t>(count);
   call.launch(
@@ -53,17 +56,21 @@ MapRouting MapRouting::choose_padded(Call& call, const MapLayout& layout, const 
   return routing;
 }
 
-MapRouting MapRouting::dropless(const MapLayout& layout, const Tensor& dst) {
+MapRouting MapRouting::dropless(const Call& call, const MapLayout& layout, const Tensor& dst) {
   return {.layout = layout,
-          .slots = {.dst = dst.as<int32_t>(),
-                    .tokens = layout.tokens,
-                    .topk = layout.topk(),
-                    .rows = layout.rows},
+          .slots = checked(call,
+                           {.dst = dst.as<int32_t>(),
+                            .tokens = layout.tokens,
+                            .topk = layout.topk(),
+                            .rows = layout.rows},
+                           layout.rows),
           .slot_rows = dst};
 }
 
 MapRouting MapRouting::padded(Call& call, const MapLayout& layout, const Tensor& row_tokens,
                               Tensor slot_rows, Tensor slot_tokens) {
+  check_range(call, row_tokens, -1, layout.tokens,
+              "a token index must be -1 or from 0 to below {bound}, got {value}");
   if (!slot_rows.present()) slot_rows = scratch_tensor(call, DType::kInt32, layout.rows);
   if (!slot_tokens.present()) slot_tokens = scratch_tensor(call, DType::kInt32, layout.rows);
   const Sort sort = with_scratch(call, {.keys = ints(row_tokens),
@@ -71,7 +78,7 @@ MapRouting MapRouting::padded(Call& call, const MapLayout& layout, const Tensor&
                                         .src = slot_rows.as<int32_t>(),
                                         .sorted_keys = slot_tokens.as<int32_t>()});
   call.launch(sort);
-  MapRouting routing = dropless(layout, slot_rows);
+  MapRouting routing = dropless(call, layout, slot_rows);
   routing.slots.offsets = key_offsets(call, sort, layout.tokens);
   routing.slot_tokens = slot_tokens;
   return routing;
@@ -109,7 +116,7 @@ void MapRouting::gather(Call& call, const Tensor& dense, const Tensor& values, O
   call.launch(MoveValues{.count = layout.rows,
                          .copy = value_copy(dense, values),
                          .sources = ints(cells),
-                         .source_count = dense.shape.numel(),
+                         .source_count = dense.numel(),
                          .targets = order == Order::kRows ? ints(slot_rows) : IntArray{},
                          .target_count = layout.rows});
 }
@@ -121,7 +128,7 @@ void MapRouting::scatter(Call& call, const Tensor& values, const Tensor& dense, 
                          .sources = order == Order::kRows ? ints(slot_rows) : IntArray{},
                          .source_count = layout.rows,
                          .targets = ints(cells),
-                         .target_count = dense.shape.numel()});
+                         .target_count = dense.numel()});
 }
 
 }  // namespace anynpu::ops::moe

@@ -10,12 +10,12 @@ namespace anynpu::ops::moe {
 // The sizes of a routing-map call. Dropless, each token has topk() rows; padded, each expert has
 // capacity() rows.
 struct MapLayout {
-  int64_t tokens = 0;
-  int64_t experts = 0;
-  int64_t rows = 0;
+  Size tokens = 0;
+  Size experts = 0;
+  Size rows = 0;
 
-  int64_t topk() const { return tokens > 0 ? rows / tokens : 0; }
-  int64_t capacity() const { return experts > 0 ? rows / experts : 0; }
+  Size topk() const { return tokens == 0 ? Size(0) : rows / tokens; }
+  Size capacity() const { return experts == 0 ? Size(0) : rows / experts; }
   Shape dense() const { return {tokens, experts}; }
 };
 
@@ -29,7 +29,7 @@ struct MapRouting {
   static MapRouting choose_padded(Call& call, const MapLayout& layout, const Tensor& map,
                                   const Tensor& sorted_indices);
 
-  static MapRouting dropless(const MapLayout& layout, const Tensor& dst);
+  static MapRouting dropless(const Call& call, const MapLayout& layout, const Tensor& dst);
   // Sorts the rows by token. Each slot's row and token go to the last two arguments, if present.
   static MapRouting padded(Call& call, const MapLayout& layout, const Tensor& row_tokens,
                            Tensor slot_rows = {}, Tensor slot_tokens = {});

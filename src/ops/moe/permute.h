@@ -12,7 +12,7 @@
 namespace anynpu::ops {
 
 ANYNPU_API void moe_token_permute(Call& call, const Tensor& tokens, const Tensor& indices,
-                                  int64_t num_out_tokens, bool padded_mode, Tensor& permuted_tokens,
+                                  Size num_out_tokens, bool padded_mode, Tensor& permuted_tokens,
                                   Tensor& sorted_indices);
 
 ANYNPU_API void moe_token_permute_grad(Call& call, const Tensor& permuted_tokens_grad,
@@ -33,21 +33,19 @@ ANYNPU_API void moe_token_unpermute_grad(Call& call, const Tensor& permuted_toke
 
 // The range {0, 0} means everything if `permuted_tokens` arrives with a row for every slot.
 ANYNPU_API void moe_token_permute_with_ep(Call& call, const Tensor& tokens, const Tensor& indices,
-                                          const Tensor& probs, std::span<const int64_t> range,
-                                          int64_t num_out_tokens, bool padded_mode,
-                                          Tensor& permuted_tokens, Tensor& sorted_indices,
-                                          Tensor& permuted_probs);
+                                          const Tensor& probs, Sizes range, Size num_out_tokens,
+                                          bool padded_mode, Tensor& permuted_tokens,
+                                          Tensor& sorted_indices, Tensor& permuted_probs);
 
 ANYNPU_API void moe_token_permute_with_ep_grad(Call& call, const Tensor& permuted_tokens_grad,
                                                const Tensor& sorted_indices,
                                                const Tensor& permuted_probs_grad, int64_t num_topk,
-                                               std::span<const int64_t> range, bool padded_mode,
-                                               Tensor& tokens_grad, Tensor& probs_grad);
+                                               Sizes range, bool padded_mode, Tensor& tokens_grad,
+                                               Tensor& probs_grad);
 
 ANYNPU_API void moe_token_unpermute_with_ep(Call& call, const Tensor& permuted_tokens,
                                             const Tensor& sorted_indices, const Tensor& probs,
-                                            int64_t num_topk, std::span<const int64_t> range,
-                                            bool padded_mode,
+                                            int64_t num_topk, Sizes range, bool padded_mode,
                                             std::span<const int64_t> restore_shape, Tensor& tokens);
 
 // The row count is that which `permuted_tokens_grad` arrives with, else that of `permuted_tokens`,
@@ -57,7 +55,7 @@ ANYNPU_API void moe_token_unpermute_with_ep_grad(Call& call, const Tensor& token
                                                  const Tensor& permuted_tokens, const Tensor& probs,
                                                  bool padded_mode,
                                                  std::span<const int64_t> restore_shape,
-                                                 std::span<const int64_t> range, int64_t num_topk,
+                                                 Sizes range, int64_t num_topk,
                                                  Tensor& permuted_tokens_grad, Tensor& probs_grad);
 
 }  // namespace anynpu::ops

@@ -14,28 +14,28 @@ using Order = MapRouting::Order;
 
 // `experts` is 0 where the call does not tell.
 void check_layout(const Call& call, const MapLayout& layout, bool padded) {
-  check_between(call, "the number of tokens", layout.tokens, 0, kMaxSorted);
-  check_between(call, "the number of experts", layout.experts, 0, kMaxSorted);
-  check_between(call, "the number of permuted rows", layout.rows, 0, kMaxSorted);
+  call.check_between("the number of tokens", layout.tokens, 0, kMaxSorted);
+  call.check_between("the number of experts", layout.experts, 0, kMaxSorted);
+  call.check_between("the number of permuted rows", layout.rows, 0, kMaxSorted);
   if (!padded) {
     call.check(layout.topk() * layout.tokens == layout.rows, "each of the ", layout.tokens,
                " tokens must have as many rows as the others, got ", layout.rows, " rows");
-    check_between(call, "topk", layout.topk(), 0, kMaxTopk);
-  } else if (layout.experts > 0) {
+    call.check_between("topk", layout.topk(), 0, kMaxTopk);
+  } else if (layout.experts != 0) {
     call.check(layout.capacity() * layout.experts == layout.rows, "each of the ", layout.experts,
                " experts must have as many rows as the others, got ", layout.rows, " rows");
-    check_between(call, "the capacity of an expert", layout.capacity(), 0, layout.tokens);
+    call.check_between("the capacity of an expert", layout.capacity(), 0, layout.tokens);
   }
 }
 
 void check_map(const Call& call, const Tensor& routing_map, const MapLayout& layout) {
-  check_tensor(call, "routing_map", routing_map, {DType::kBool, DType::kInt8}, layout.dense());
+  call.check_tensor(routing_map, {DType::kBool, DType::kInt8}, {layout.dense()});
 }
 
 // The number of tokens to restore: that of `probs`, or else that of `restore_shape`.
-int64_t count_restored(const Call& call, const Tensor& probs,
-                       std::span<const int64_t> restore_shape, int64_t width) {
-  if (optional(probs).present()) return check_matrix(call, "probs", probs).rows;
+Size count_restored(const Call& call, const Tensor& probs, std::span<const int64_t> restore_shape,
+                    Size width) {
+  if (optional(probs).present()) return check_matrix(call, probs).rows;
   if (restore_shape.empty())
     call.fail(ErrorCode::kPointer, "restore_shape is required without probs, got none");
   const Shape shape(restore_shape);
@@ -48,8 +48,8 @@ int64_t count_restored(const Call& call, const Tensor& probs,
 Tensor check_probs(const Call& call, const Tensor& probs, DType row_dtype, MapLayout& layout) {
   const Tensor given = optional(probs, layout.tokens == 0);
   if (!given.present()) return {};
-  layout.experts = check_matrix(call, "probs", given).width;
-  check_weights(call, "probs", given, layout.dense(), row_dtype);
+  layout.experts = check_matrix(call, given).width;
+  check_weights(call, given, layout.dense(), row_dtype);
   call.check(layout.experts > 0, "probs must have a column for each expert, got shape ",
              given.shape);
   return given;
@@ -58,25 +58,31 @@ Tensor check_probs(const Call& call, const Tensor& probs, DType row_dtype, MapLa
 }  // namespace
 
 void moe_token_permute_with_routing_map(Call& call, const Tensor& tokens, const Tensor& routing_map,
-                                        const Tensor& probs, int64_t num_out_tokens,
-                                        bool drop_and_pad, Tensor& permuted_tokens,
-                                        Tensor& permuted_probs, Tensor& sorted_indices) {
-  const auto [count, width] = check_matrix(call, "tokens", tokens);
-  MapLayout layout{
-      count, check_matrix(call, "routing_map", routing_map, {DType::kBool, DType::kInt8}).width, 0};
+                                        const Tensor& probs, Size num_out_tokens, bool drop_and_pad,
+                                        Tensor& permuted_tokens, Tensor& permuted_probs,
+                                        Tensor& sorted_indices) {
+  const auto [count, width] = check_matrix(call, tokens);
+  MapLayout layout{count, check_matrix(call, routing_map, {DType::kBool, DType::kInt8}).width, 0};
   check_map(call, routing_map, layout);
-  check_between(call, "num_out_tokens", num_out_tokens, 0, routing_map.shape.numel());
-  if (num_out_tokens > 0)
+  call.check_between("num_out_tokens", num_out_tokens, 0, routing_map.numel());
+  if (num_out_tokens != 0)
     layout.rows = num_out_tokens - num_out_tokens % (drop_and_pad ? layout.experts : count);
   check_layout(call, layout, drop_and_pad);
+  if (drop_and_pad)
+    call.check_between("the size of a padded routing_map", routing_map.numel(), 0, kMaxIndexed);
   const bool has_probs = optional(probs, count == 0).present();
-  if (has_probs) check_weights(call, "probs", probs, layout.dense(), tokens.dtype);
-  limit_empty(call, "tokens", tokens);
+  if (has_probs) check_weights(call, probs, layout.dense(), tokens.dtype);
+  limit_empty(call, tokens);
 
-  call.output("permuted_tokens", permuted_tokens, tokens.dtype, {layout.rows, width});
-  if (has_probs) call.output("permuted_probs", permuted_probs, probs.dtype, {layout.rows});
-  call.output("sorted_indices", sorted_indices, DType::kInt32, {layout.rows});
-  if (layout.rows == 0) return;
+  call.output(permuted_tokens, tokens.dtype, {layout.rows, width});
+  if (has_probs) call.output(permuted_probs, probs.dtype, {layout.rows});
+  call.output(sorted_indices, DType::kInt32, {layout.rows});
+  if (call.traces()) return;
+  if (layout.rows == 0) {
+    if (!drop_and_pad)
+      MapRouting::dropless(call, layout, sorted_indices).find_cells(call, routing_map);
+    return;
+  }
 
   const MapRouting routing =
       drop_and_pad ? MapRouting::choose_padded(call, layout, routing_map, sorted_indices)
@@ -88,26 +94,28 @@ void moe_token_permute_with_routing_map(Call& call, const Tensor& tokens, const 
 void moe_token_permute_with_routing_map_grad(Call& call, const Tensor& permuted_tokens_grad,
                                              const Tensor& permuted_probs_grad,
                                              const Tensor& sorted_indices,
-                                             const Tensor& routing_map, int64_t num_experts,
-                                             int64_t num_tokens, bool drop_and_pad,
+                                             const Tensor& routing_map, Size num_experts,
+                                             Size num_tokens, bool drop_and_pad,
                                              Tensor& tokens_grad, Tensor& probs_grad) {
-  const auto [rows, width] = check_matrix(call, "permuted_tokens_grad", permuted_tokens_grad);
+  const auto [rows, width] = check_matrix(call, permuted_tokens_grad);
   const DType dtype = permuted_tokens_grad.dtype;
-  check_tensor(call, "sorted_indices", sorted_indices, {DType::kInt32}, {rows});
-  check_between(call, "num_experts", num_experts, 1, kMaxSorted);
+  call.check_tensor(sorted_indices, {DType::kInt32}, {{rows}});
+  call.check_between("num_experts", num_experts, 1, kMaxSorted);
   const MapLayout layout{num_tokens, num_experts, rows};
   check_layout(call, layout, drop_and_pad);
   const bool has_probs = optional(permuted_probs_grad, rows == 0, 1).present();
   if (has_probs) {
-    check_weights(call, "permuted_probs_grad", permuted_probs_grad, {rows}, dtype);
+    check_weights(call, permuted_probs_grad, {rows}, dtype);
     check_map(call, routing_map, layout);
   }
-  limit_empty(call, "permuted_tokens_grad", permuted_tokens_grad);
+  limit_empty(call, permuted_tokens_grad);
 
-  call.output("tokens_grad", tokens_grad, dtype, {num_tokens, width});
-  if (has_probs) call.output("probs_grad", probs_grad, permuted_probs_grad.dtype, layout.dense());
+  call.output(tokens_grad, dtype, {num_tokens, width});
+  if (has_probs) call.output(probs_grad, permuted_probs_grad.dtype, layout.dense());
+  if (call.traces()) return;
+
   MapRouting routing = drop_and_pad ? MapRouting::padded(call, layout, sorted_indices)
-                                    : MapRouting::dropless(layout, sorted_indices);
+                                    : MapRouting::dropless(call, layout, sorted_indices);
   call.launch(make_combine(routing.slots, permuted_tokens_grad, {}, tokens_grad));
   if (!has_probs) return;
   routing.find_cells(call, routing_map);
@@ -120,23 +128,25 @@ void moe_token_unpermute_with_routing_map(Call& call, const Tensor& permuted_tok
                                           std::span<const int64_t> restore_shape, Tensor& tokens,
                                           Tensor& out_index, Tensor& permute_token_id,
                                           Tensor& permuted_probs) {
-  const auto [rows, width] = check_matrix(call, "permuted_tokens", permuted_tokens);
-  check_tensor(call, "sorted_indices", sorted_indices, {DType::kInt32}, {rows});
+  const auto [rows, width] = check_matrix(call, permuted_tokens);
+  call.check_tensor(sorted_indices, {DType::kInt32}, {{rows}});
   MapLayout layout{count_restored(call, probs, restore_shape, width), 0, rows};
   const Tensor dense = check_probs(call, probs, permuted_tokens.dtype, layout);
   check_layout(call, layout, drop_and_pad);
   if (dense.present() && !drop_and_pad) check_map(call, routing_map, layout);
-  limit_empty(call, "permuted_tokens", permuted_tokens);
+  limit_empty(call, permuted_tokens);
 
-  call.output("tokens", tokens, permuted_tokens.dtype, {layout.tokens, width});
-  if (dense.present()) call.output("permuted_probs", permuted_probs, dense.dtype, {rows});
+  call.output(tokens, permuted_tokens.dtype, {layout.tokens, width});
+  if (dense.present()) call.output(permuted_probs, dense.dtype, {rows});
   if (drop_and_pad) {
-    call.output("out_index", out_index, DType::kInt32, {rows});
-    call.output("permute_token_id", permute_token_id, DType::kInt32, {rows});
+    call.output(out_index, DType::kInt32, {rows});
+    call.output(permute_token_id, DType::kInt32, {rows});
   }
+  if (call.traces()) return;
+
   MapRouting routing =
       drop_and_pad ? MapRouting::padded(call, layout, sorted_indices, out_index, permute_token_id)
-                   : MapRouting::dropless(layout, sorted_indices);
+                   : MapRouting::dropless(call, layout, sorted_indices);
   Tensor weights;
   if (dense.present()) {
     routing.find_cells(call, routing_map);
@@ -155,27 +165,27 @@ void moe_token_unpermute_with_routing_map_grad(
     const Tensor& routing_map, const Tensor& permuted_tokens, const Tensor& probs,
     bool drop_and_pad, std::span<const int64_t> /*restore_shape*/, Tensor& permuted_tokens_grad,
     Tensor& probs_grad) {
-  const auto [count, width] = check_matrix(call, "tokens_grad", tokens_grad);
-  MapLayout layout{count, 0, check_index(call, "out_index", out_index)};
-  check_tensor(call, "permute_token_id", permute_token_id, {DType::kInt32}, {layout.rows});
+  const auto [count, width] = check_matrix(call, tokens_grad);
+  MapLayout layout{count, 0, check_index(call, out_index)};
+  call.check_tensor(permute_token_id, {DType::kInt32}, {{layout.rows}});
   const Tensor dense = check_probs(call, probs, tokens_grad.dtype, layout);
   check_layout(call, layout, drop_and_pad);
   if (dense.present()) {
-    check_tensor(call, "permuted_tokens", permuted_tokens, {tokens_grad.dtype},
-                 {layout.rows, width});
+    call.check_tensor(permuted_tokens, {tokens_grad.dtype}, {{layout.rows, width}});
     if (!drop_and_pad) {
       check_map(call, routing_map, layout);
-      check_between(call, "topk", layout.topk(), 0, layout.experts);
+      call.check_between("topk", layout.topk(), 0, layout.experts);
     }
   }
-  limit_empty(call, "out_index", out_index);
+  limit_empty(call, out_index);
 
-  call.output("permuted_tokens_grad", permuted_tokens_grad, tokens_grad.dtype,
-              {layout.rows, width});
-  if (dense.present()) call.output("probs_grad", probs_grad, dense.dtype, layout.dense());
+  call.output(permuted_tokens_grad, tokens_grad.dtype, {layout.rows, width});
+  if (dense.present()) call.output(probs_grad, dense.dtype, layout.dense());
+  if (call.traces()) return;
+
   MapRouting routing = drop_and_pad
                            ? MapRouting::padded_pairs(call, layout, out_index, permute_token_id)
-                           : MapRouting::dropless(layout, out_index);
+                           : MapRouting::dropless(call, layout, out_index);
   if (!dense.present()) {
     call.launch(make_spread(routing.slots, tokens_grad, permuted_tokens_grad));
     return;

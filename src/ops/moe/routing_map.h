@@ -13,14 +13,14 @@ namespace anynpu::ops {
 
 ANYNPU_API void moe_token_permute_with_routing_map(Call& call, const Tensor& tokens,
                                                    const Tensor& routing_map, const Tensor& probs,
-                                                   int64_t num_out_tokens, bool drop_and_pad,
+                                                   Size num_out_tokens, bool drop_and_pad,
                                                    Tensor& permuted_tokens, Tensor& permuted_probs,
                                                    Tensor& sorted_indices);
 
 ANYNPU_API void moe_token_permute_with_routing_map_grad(
     Call& call, const Tensor& permuted_tokens_grad, const Tensor& permuted_probs_grad,
-    const Tensor& sorted_indices, const Tensor& routing_map, int64_t num_experts,
-    int64_t num_tokens, bool drop_and_pad, Tensor& tokens_grad, Tensor& probs_grad);
+    const Tensor& sorted_indices, const Tensor& routing_map, Size num_experts, Size num_tokens,
+    bool drop_and_pad, Tensor& tokens_grad, Tensor& probs_grad);
 
 ANYNPU_API void moe_token_unpermute_with_routing_map(
     Call& call, const Tensor& permuted_tokens, const Tensor& sorted_indices,

@@ -3,20 +3,37 @@
 #include <algorithm>
 #include <cstddef>
 
+#include "ops/index/checks.h"
+
 namespace anynpu::ops::moe {
 namespace {
 
 // The elements under each index of the first axis.
-int64_t width_of(const Tensor& tokens) { return Shape(tokens.shape.sizes().subspan(1)).numel(); }
+int64_t width_of(const Tensor& tokens) { return tokens.shape.from(1).numel(); }
 
 int64_t rows_in(const Tensor& tensor, int64_t width) {
-  return width > 0 ? tensor.shape.numel() / width : 0;
+  return width > 0 ? int64_t{tensor.numel() / width} : 0;
 }
 
 }  // namespace
 
 Tensor scratch_tensor(Call& call, DType dtype, int64_t count) {
   return {call.scratch<std::byte>(count * size_of(dtype)), dtype, {count}};
+}
+
+Slots checked(const Call& call, Slots slots, int64_t places) {
+  slots.places = places;
+  slots.report = call.reporter("a row index must be -1 or from 0 to below {bound}, got {value}");
+  return slots;
+}
+
+void check_range(Call& call, const Tensor& values, int64_t low, int64_t bound,
+                 std::string_view rule) {
+  call.launch(CheckRange{.count = values.numel(),
+                         .values = ints(values),
+                         .low = low,
+                         .bound = bound,
+                         .report = call.reporter(rule)});
 }
 
 Sort with_scratch(Call& call, Sort sort) {

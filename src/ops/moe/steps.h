@@ -18,6 +18,13 @@ inline ValueCopy value_copy(const Tensor& from, const Tensor& to) {
 
 Tensor scratch_tensor(Call& call, DType dtype, int64_t count);
 
+// Slots by the caller's row numbers, which must be -1 or below `places`.
+Slots checked(const Call& call, Slots slots, int64_t places);
+
+// Reports a value that is not from `low` up to below `bound`. `rule` is a literal.
+void check_range(Call& call, const Tensor& values, int64_t low, int64_t bound,
+                 std::string_view rule);
+
 // Gives the sort its scratch memory.
 Sort with_scratch(Call& call, Sort sort);
 

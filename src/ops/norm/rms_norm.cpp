@@ -9,76 +9,72 @@ namespace {
 
 // Checks x and gamma, and returns the shape of rstd.
 Shape reduced_shape(const Call& call, const Tensor& x, const Tensor& gamma) {
-  call.check_dtype("x", x, kFloats);
-  call.check_weights("gamma", gamma, x);
-  const int kept = x.shape.rank() - gamma.shape.rank();
-  call.check(gamma.shape.rank() > 0 && kept >= 0 &&
-                 std::ranges::equal(x.shape.sizes().subspan(kept), gamma.shape.sizes()),
-             "gamma must match the last axes of x, got gamma ", gamma.shape, " and x ", x.shape);
+  call.check_tensor(x, kFloats);
+  call.check_tensor(gamma, {x.dtype, DType::kFloat32});
+  const int kept = x.rank() - gamma.rank();
+  call.check(gamma.rank() > 0 && kept >= 0 && x.shape.from(kept) == gamma.shape,
+             "gamma must match the last axes of ", x.name, ", got ", gamma, " and ", x);
 
   Shape reduced = x.shape;
-  for (int axis = kept; axis < x.shape.rank(); ++axis) reduced = reduced.with_size(axis, 1);
+  for (int axis = kept; axis < x.rank(); ++axis) reduced = reduced.with_size(axis, 1);
   return reduced;
 }
 
-// Checks the arguments and declares the outputs that all forms have.
-RmsNorm plan(Call& call, const Tensor& x, const Tensor& gamma, double epsilon, Tensor& y,
-             Tensor& rstd) {
+// With a `residual`, it normalises sum = x + residual.
+void normalize(Call& call, const Tensor& x, const Tensor& residual, const Tensor& gamma,
+               float gamma_offset, double epsilon, Tensor& y, Tensor& rstd, Tensor* sum = nullptr) {
   const Shape reduced = reduced_shape(call, x, gamma);
   call.check(epsilon >= 0, "epsilon must not be negative, got ", epsilon);
-  call.output("y", y, x.dtype, x.shape);
-  call.output("rstd", rstd, DType::kFloat32, reduced);
-  return {.rows = reduced.numel(),
-          .width = gamma.shape.numel(),
-          .dtype = x.dtype,
-          .x = x.data,
-          .gamma = {gamma.data, gamma.dtype},
-          .epsilon = static_cast<float>(epsilon),
-          .y = y.data,
-          .rstd = rstd.as<float>()};
+  if (sum != nullptr) call.check_tensor(residual, {x.dtype}, {x.shape});
+  call.output(y, x.dtype, x.shape);
+  call.output(rstd, DType::kFloat32, reduced);
+  if (sum != nullptr) call.output(*sum, x.dtype, x.shape);
+  if (call.traces()) return;
+
+  call.launch(RmsNorm{.rows = reduced.numel(),
+                      .width = gamma.numel(),
+                      .dtype = x.dtype,
+                      .x = x.data,
+                      .gamma = {gamma.data, gamma.dtype},
+                      .gamma_offset = gamma_offset,
+                      .epsilon = static_cast<float>(epsilon),
+                      .y = y.data,
+                      .rstd = rstd.as<float>(),
+                      .residual = residual.data,
+                      .sum = sum != nullptr ? sum->data : nullptr});
 }
 
 }  // namespace
 
 void rms_norm(Call& call, const Tensor& x, const Tensor& gamma, double epsilon, Tensor& y,
               Tensor& rstd) {
-  call.launch(plan(call, x, gamma, epsilon, y, rstd));
+  normalize(call, x, {}, gamma, /*gamma_offset=*/0, epsilon, y, rstd);
 }
 
 void gemma_rms_norm(Call& call, const Tensor& x, const Tensor& gamma, double epsilon, Tensor& y,
                     Tensor& rstd) {
-  RmsNorm norm = plan(call, x, gamma, epsilon, y, rstd);
-  norm.gamma_offset = 1;
-  call.launch(norm);
+  normalize(call, x, {}, gamma, /*gamma_offset=*/1, epsilon, y, rstd);
 }
 
 void add_rms_norm(Call& call, const Tensor& x1, const Tensor& x2, const Tensor& gamma,
                   double epsilon, Tensor& y, Tensor& rstd, Tensor& sum) {
-  call.check_dtype("x1", x1, kFloats);
-  call.check_dtype("x2", x2, {x1.dtype});
-  call.check_shape("x2", x2, x1.shape);
-  RmsNorm norm = plan(call, x1, gamma, epsilon, y, rstd);
-  call.output("sum", sum, x1.dtype, x1.shape);
-  norm.residual = x2.data;
-  norm.sum = sum.data;
-  call.launch(norm);
+  normalize(call, x1, x2, gamma, /*gamma_offset=*/0, epsilon, y, rstd, &sum);
 }
 
 void rms_norm_grad(Call& call, const Tensor& dy, const Tensor& x, const Tensor& rstd,
                    const Tensor& gamma, Tensor& dx, Tensor& dgamma) {
   constexpr int64_t kMaxParts = 640;  // Enough blocks to fill a large GPU.
   constexpr int64_t kLeastRowsPerPart = 4;
-  const int64_t rows = reduced_shape(call, x, gamma).numel();
-  const int64_t width = gamma.shape.numel();
-  call.check_dtype("dy", dy, {x.dtype});
-  call.check_shape("dy", dy, x.shape);
-  call.check_dtype("rstd", rstd, {DType::kFloat32});
-  call.check(rstd.shape.numel() == rows, "rstd must have a value for each of the ", rows,
+  const Size rows = reduced_shape(call, x, gamma).numel();
+  const Size width = gamma.numel();
+  call.check_tensor(dy, {x.dtype}, {x.shape});
+  call.check_tensor(rstd, {DType::kFloat32});
+  call.check(rstd.numel() == rows, "rstd must have a value for each of the ", rows,
              " rows, got shape ", rstd.shape);
 
-  call.output("dx", dx, x.dtype, x.shape);
-  call.output("dgamma", dgamma, DType::kFloat32, gamma.shape);
-  if (width == 0) return;
+  call.output(dx, x.dtype, x.shape);
+  call.output(dgamma, DType::kFloat32, gamma.shape);
+  if (call.traces() || width == 0) return;
   const int64_t max_parts = std::clamp<int64_t>(rows / kLeastRowsPerPart, 1, kMaxParts);
   call.launch(RmsNormGrad{.rows = rows,
                           .width = width,

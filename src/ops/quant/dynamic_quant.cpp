@@ -1,6 +1,6 @@
 #include "ops/quant/dynamic_quant.h"
 
-#include "ops/core/for_each.h"
+#include "ops/index/checks.h"
 #include "ops/quant/kernels.h"
 
 namespace anynpu::ops {
@@ -9,22 +9,22 @@ namespace {
 constexpr int64_t kInt4PerWord = 8;
 
 // Returns the number of groups.
-int64_t check_smoothing(const Call& call, const Tensor& x, const Tensor& smooth_scales,
-                        const Tensor& group_index) {
+Size check_smoothing(const Call& call, const Tensor& x, const Tensor& smooth_scales,
+                     const Tensor& group_index) {
   if (!smooth_scales.present()) {
     call.check(!group_index.present(), "group_index needs smooth_scales");
     return 1;
   }
-  call.check_weights("smooth_scales", smooth_scales, x);
+  call.check_tensor(smooth_scales, {x.dtype, DType::kFloat32});
   if (!group_index.present()) {
-    call.check_shape("smooth_scales", smooth_scales, {x.shape[-1]});
+    call.check_shape(smooth_scales, {x.shape[-1]});
     return 1;
   }
-  call.check_dtype("group_index", group_index, {DType::kInt32});
-  call.check_rank("group_index", group_index, 1);
-  const int64_t groups = group_index.shape[0];
-  call.check(groups > 0, "group_index must not be empty");
-  call.check_shape("smooth_scales", smooth_scales, {groups, x.shape[-1]});
+  call.check_tensor(group_index, {DType::kInt32});
+  call.check_rank(group_index, 1);
+  const Size groups = group_index.shape[0];
+  call.check(groups != 0, "group_index must not be empty");
+  call.check_shape(smooth_scales, {groups, x.shape[-1]});
   return groups;
 }
 
@@ -32,19 +32,28 @@ int64_t check_smoothing(const Call& call, const Tensor& x, const Tensor& smooth_
 
 void quantize_rows(Call& call, const Tensor& x, const Tensor& smooth_scales,
                    const Tensor& group_index, bool int4, Tensor& y, Tensor& scale) {
-  call.check_dtype("x", x, kFloats);
-  const int rank = x.shape.rank();
-  call.check(rank > 1, "x must have at least 2 dimensions, got shape ", x.shape);
-  const int64_t width = x.shape[-1];
+  call.check_tensor(x, kFloats);
+  call.check_rank(x, 2, Shape::kMaxRank);
+  const Size width = x.shape[-1];
   call.check(!int4 || width % kInt4PerWord == 0,
-             "for int4 the last axis of x must be a multiple of 8, got shape ", x.shape);
-  const int64_t groups = check_smoothing(call, x, smooth_scales, group_index);
+             "for int4 the last axis must be a multiple of 8, got ", x);
+  const Size groups = check_smoothing(call, x, smooth_scales, group_index);
 
-  call.output("y", y, int4 ? DType::kInt32 : DType::kInt8,
+  call.output(y, int4 ? DType::kInt32 : DType::kInt8,
               x.shape.with_size(-1, int4 ? width / kInt4PerWord : width));
-  call.output("scale", scale, DType::kFloat32, Shape(x.shape.sizes().first(rank - 1)));
-  int8_t* values = int4 ? call.scratch<int8_t>(x.shape.numel()) : y.as<int8_t>();
-  call.launch(DynamicQuant{.rows = scale.shape.numel(),
+  call.output(scale, DType::kFloat32, x.shape.before(-1));
+  if (call.traces()) return;
+
+  if (group_index.present()) {
+    call.launch(CheckAscending{
+        .count = groups,
+        .values = {group_index.data},
+        .most = scale.numel(),
+        .report = call.reporter(
+            "group_index must hold ascending ends within the {bound} rows, got {value}")});
+  }
+  int8_t* values = int4 ? call.scratch<int8_t>(x.numel()) : y.as<int8_t>();
+  call.launch(DynamicQuant{.rows = scale.numel(),
                            .width = width,
                            .dtype = x.dtype,
                            .x = x.data,
@@ -61,7 +70,7 @@ void quantize_rows(Call& call, const Tensor& x, const Tensor& smooth_scales,
 
 void dynamic_quant(Call& call, const Tensor& x, const Tensor& smooth_scales, Tensor& y,
                    Tensor& scale) {
-  call.check_dtype("x", x, {DType::kFloat16, DType::kBFloat16});
+  call.check_tensor(x, kHalves);
   quantize_rows(call, x, smooth_scales, {}, /*int4=*/false, y, scale);
 }
 

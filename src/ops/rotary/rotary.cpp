@@ -9,7 +9,7 @@ namespace {
 
 // Missing axes count as 1.
 Outer outer_sizes(const Shape& shape) {
-  const auto size = [&](int axis) { return -axis <= shape.rank() ? shape[axis] : 1; };
+  const auto size = [&](int axis) { return -axis <= shape.rank() ? int64_t{shape[axis]} : 1; };
   return {size(-4), size(-3), size(-2)};
 }
 
@@ -21,26 +21,22 @@ RotaryRows rows_of(const Strided& strided) {
   return {strided.tensor.data, {stride(-4), stride(-3), stride(-2)}};
 }
 
-int64_t pair_distance(int64_t width, RotaryMode mode) {
+Size pair_distance(Size width, RotaryMode mode) {
   if (mode == RotaryMode::kInterleave) return 1;
   return width / (mode == RotaryMode::kHalf ? 2 : 4);
 }
 
-void check_angle(const Call& call, std::string_view argument, const Tensor& angle,
-                 const Tensor& x) {
-  call.check_dtype(argument, angle, {x.dtype});
-  const int rank = angle.shape.rank();
-  bool fits = rank > 0 && rank <= x.shape.rank() && angle.shape[-1] == x.shape[-1];
-  for (int axis = -rank; fits && axis < -1; ++axis) {
-    fits = angle.shape[axis] == 1 || angle.shape[axis] == x.shape[axis];
-  }
-  call.check(fits, argument, " must have the last axis of x and broadcast to the others, got ",
-             argument, ' ', angle.shape, " and x ", x.shape);
+void check_angle(const Call& call, const Tensor& angle, const Tensor& x) {
+  call.check_tensor(angle, {x.dtype});
+  call.check(
+      angle.rank() > 0 && angle.shape.broadcasts_to(x.shape) && angle.shape[-1] == x.shape[-1],
+      angle.name, " must have the last axis of ", x.name, " and broadcast to the others, got ",
+      angle, " and ", x);
 }
 
 void launch(Call& call, const Strided& x, const Angles& angles, const Strided& out, bool backward) {
   const Shape& shape = x.tensor.shape;
-  if (shape.numel() == 0) return;
+  if (call.traces() || shape.empty()) return;
   call.launch(Rotate{.sizes = outer_sizes(shape),
                      .width = shape[-1],
                      .distance = pair_distance(shape[-1], angles.mode),
@@ -52,14 +48,15 @@ void launch(Call& call, const Strided& x, const Angles& angles, const Strided& o
                      .out = rows_of(out)});
 }
 
-void launch_angle_grad(Call& call, const Strided& dy, const Strided& x, int64_t distance,
+void launch_angle_grad(Call& call, const Strided& dy, const Strided& x, Size distance,
                        const Tensor& out) {
+  if (call.traces()) return;
   const Outer sizes = outer_sizes(out.shape);
   Outer repeats = outer_sizes(x.tensor.shape);
   for (size_t axis = 0; axis < sizes.size(); ++axis) {
     if (sizes[axis] != 1) repeats[axis] = 1;
   }
-  call.launch(AngleGrad{.count = out.shape.numel(),
+  call.launch(AngleGrad{.count = out.numel(),
                         .sizes = sizes,
                         .repeats = repeats,
                         .width = out.shape[-1],
@@ -78,25 +75,23 @@ Angles angles_of(const Call& call, const Tensor& cos, const Tensor& sin, int64_t
 
 void check_rotation(const Call& call, const Tensor& x, const Angles& angles) {
   constexpr int64_t kMaxWidth = 894;
-  call.check_dtype("x", x, kFloats);
-  call.check(x.shape.rank() == 3 || x.shape.rank() == 4, "x must be 3-D or 4-D, got shape ",
-             x.shape);
+  call.check_tensor(x, kFloats);
+  call.check_rank(x, 3, 4);
   const int64_t multiple = angles.mode == RotaryMode::kQuarter ? 4 : 2;
-  call.check(x.shape[-1] % multiple == 0, "the last axis of x must be a multiple of ", multiple,
-             ", got shape ", x.shape);
+  call.check(x.shape[-1] % multiple == 0, "the last axis of ", x.name, " must be a multiple of ",
+             multiple, ", got shape ", x.shape);
   const Tensor& cos = angles.cos.tensor;
   const Tensor& sin = angles.sin.tensor;
-  check_angle(call, "cos", cos, x);
-  check_angle(call, "sin", sin, x);
-  call.limit(
-      rules::kRotaryShape,
-      x.shape[-1] <= kMaxWidth && cos.shape == sin.shape && cos.shape.rank() == x.shape.rank(),
-      "x has shape ", x.shape, ", cos ", cos.shape, " and sin ", sin.shape);
+  check_angle(call, cos, x);
+  check_angle(call, sin, x);
+  call.limit(rules::kRotaryShape,
+             x.shape[-1] <= kMaxWidth && cos.shape == sin.shape && cos.rank() == x.rank(), "got ",
+             x, ", ", cos, " and ", sin);
 }
 
 void rotate(Call& call, const Strided& x, const Angles& angles, Tensor& y) {
   check_rotation(call, x.tensor, angles);
-  call.output("y", y, x.tensor.dtype, x.tensor.shape);
+  call.output(y, x.tensor.dtype, x.tensor.shape);
   launch(call, x, angles, Strided(y), /*backward=*/false);
 }
 
@@ -109,14 +104,13 @@ void rotate_grad(Call& call, const Strided& dy, const Angles& angles, const Stri
                  Tensor& dcos, Tensor& dsin) {
   const DType dtype = dy.tensor.dtype;
   const Shape& shape = dy.tensor.shape;
-  call.check_dtype("dy", dy.tensor, kFloats);
+  call.check_tensor(dy.tensor, kFloats);
   check_rotation(call, dy.tensor, angles);
-  call.output("dx", dx, dtype, shape);
+  call.output(dx, dtype, shape);
   if (x.tensor.present()) {
-    call.check_dtype("x", x.tensor, {dtype});
-    call.check_shape("x", x.tensor, shape);
-    call.output("dcos", dcos, dtype, angles.cos.tensor.shape);
-    call.output("dsin", dsin, dtype, angles.sin.tensor.shape);
+    call.check_tensor(x.tensor, {dtype}, {shape});
+    call.output(dcos, dtype, angles.cos.tensor.shape);
+    call.output(dsin, dtype, angles.sin.tensor.shape);
     launch_angle_grad(call, dy, x, 0, dcos);
     launch_angle_grad(call, dy, x, pair_distance(shape[-1], angles.mode), dsin);
   }

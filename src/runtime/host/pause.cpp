@@ -17,7 +17,7 @@
 namespace anynpu {
 namespace {
 
-constexpr auto kPoll = std::chrono::microseconds(100);
+constexpr auto kPausePoll = std::chrono::microseconds(100);
 
 std::atomic<bool> g_paused{false};
 std::atomic<int> g_out_of_turn{0};
@@ -45,7 +45,7 @@ auto finally(Action action) {
 void poll_until(const std::function<bool()>& done) {
   hooks().wait([&] {
     if (done()) return true;
-    std::this_thread::sleep_for(kPoll);
+    std::this_thread::sleep_for(kPausePoll);
     return false;
   });
 }
@@ -86,7 +86,7 @@ void while_paused(const std::function<void()>& change) {
       });
       if (still) return change();
     }
-    std::this_thread::sleep_for(100 * kPoll);
+    std::this_thread::sleep_for(100 * kPausePoll);
   }
 }
 

@@ -10,12 +10,16 @@
 #include "torch/device/storage.h"
 #include "torch/device/streams.h"
 #include "torch/forward/values.h"
-#include "torch/npu_ops/operator.h"
 
 namespace anynpu::backend {
 namespace {
 
-const Operator<at::Tensor(const at::Tensor&)> kWaitTensor("_c10d_functional::wait_tensor");
+at::Tensor wait_tensor(const at::Tensor& tensor) {
+  static const auto op = c10::Dispatcher::singleton()
+                             .findSchemaOrThrow("_c10d_functional::wait_tensor", "")
+                             .typed<decltype(wait_tensor)>();
+  return op.call(tensor);
+}
 
 class BridgeKernel final : public c10::OperatorKernel {
  public:
@@ -38,7 +42,7 @@ class BridgeKernel final : public c10::OperatorKernel {
       map_tensors(results[i], [&](at::Tensor result) {
         if (!result.defined() || !result.is_privateuseone()) return result;
         // Inductor reuses a buffer right after its last reader, which a collective would outlast.
-        if (is_collective_) kWaitTensor(result);
+        if (is_collective_) wait_tensor(result);
         const auto aliases = [&](const at::Tensor& input) { return input.is_alias_of(result); };
         if (!is_view && std::ranges::any_of(inputs, aliases)) result = result.clone();
         return lend(result);

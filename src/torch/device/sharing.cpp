@@ -1,6 +1,6 @@
 #include "torch/device/sharing.h"
 
-#include <torch/library.h>
+#include <ATen/core/Tensor.h>
 
 #include <utility>
 
@@ -26,45 +26,6 @@ Allocation& repoint(const c10::Storage& storage, c10::Storage twin) {
   data = {allocation->twin.mutable_data(), data.release_context(), release, data.device()};
   storage.set_nbytes(allocation->twin.nbytes());
   return *allocation;
-}
-
-// Makes the storage of `dst` a window on that of `src`, from its element `index` on.
-int64_t change_data_ptr(const at::Tensor& dst, const at::Tensor& src, int64_t index) {
-  constexpr const char* kName = "npu_change_data_ptr: ";
-  const c10::Storage &part = dst.storage(), &whole = src.storage();
-  if (!part.device().is_privateuseone() || part.device() != whole.device()) {
-    fail(ErrorCode::kParam, kName, "dst and src must be on one npu device, got ", part.device(),
-         " and ", whole.device());
-  }
-  const c10::ScalarType dtype = dst.scalar_type();
-  if (dtype != src.scalar_type() ||
-      (dtype != at::kFloat && dtype != at::kHalf && dtype != at::kBFloat16)) {
-    fail(ErrorCode::kType, kName, "dst and src must both be float32, float16 or bfloat16, got ",
-         dtype, " and ", src.scalar_type());
-  }
-  if (dst.is_neg() || src.is_neg()) {
-    fail(ErrorCode::kParam, kName, "dst and src must not be lazily negated. Call resolve_neg()");
-  }
-  if (index < 0) fail(ErrorCode::kValue, kName, "index must not be negative, got ", index);
-  if (part.is_alias_of(whole)) fail(ErrorCode::kParam, kName, "dst and src share one storage");
-  const int64_t item = dst.element_size();
-  const int64_t size = (static_cast<int64_t>(part.nbytes()) + item - 1) / item;
-  const int64_t room = static_cast<int64_t>(whole.nbytes()) / item - src.storage_offset();
-  if (index > room - size) {
-    fail(ErrorCode::kParam, kName, "the ", size, " elements in the storage of dst do not fit at ",
-         index, " in the ", room, " of src");
-  }
-
-  if (whole.data() == nullptr && size > 0) fail(ErrorCode::kParam, kName, "src has no memory");
-  const c10::Storage twin = twin_of(whole);
-  const char* start = static_cast<const char*>(twin.data()) + (src.storage_offset() + index) * item;
-  Allocation& window = repoint(part, borrow_bytes(start, part.nbytes(), twin.device(), twin));
-  window.memory->refund(std::exchange(window.charge, {}));
-  window.whole = whole;
-  // A kernel that grew the twin would free the bytes under the window.
-  twin.unsafeGetStorageImpl()->set_resizable(false);
-  if (Allocation* lender = allocation_of(whole.data_ptr())) lender->aliased = true;
-  return 0;
 }
 
 }  // namespace
@@ -111,12 +72,41 @@ void take_bytes(const c10::Storage& storage, const c10::Storage& donor) {
           {c10::Storage::use_byte_size_t(), bytes, donor.set_data_ptr({nullptr, donor.device()})});
 }
 
-TORCH_LIBRARY_FRAGMENT(npu, m) {
-  m.def("npu_change_data_ptr(Tensor dst, Tensor src, int index) -> int", &change_data_ptr);
-}
+void change_data_ptr(const at::Tensor& dst, const at::Tensor& src, int64_t index) {
+  constexpr const char* kName = "npu_change_data_ptr: ";
+  const c10::Storage &part = dst.storage(), &whole = src.storage();
+  if (!part.device().is_privateuseone() || part.device() != whole.device()) {
+    fail(ErrorCode::kParam, kName, "dst and src must be on one npu device, got ", part.device(),
+         " and ", whole.device());
+  }
+  const c10::ScalarType dtype = dst.scalar_type();
+  if (dtype != src.scalar_type() ||
+      (dtype != at::kFloat && dtype != at::kHalf && dtype != at::kBFloat16)) {
+    fail(ErrorCode::kType, kName, "dst and src must both be float32, float16 or bfloat16, got ",
+         dtype, " and ", src.scalar_type());
+  }
+  if (dst.is_neg() || src.is_neg()) {
+    fail(ErrorCode::kParam, kName, "dst and src must not be lazily negated. Call resolve_neg()");
+  }
+  if (index < 0) fail(ErrorCode::kValue, kName, "index must not be negative, got ", index);
+  if (part.is_alias_of(whole)) fail(ErrorCode::kParam, kName, "dst and src share one storage");
+  const int64_t item = dst.element_size();
+  const int64_t size = (static_cast<int64_t>(part.nbytes()) + item - 1) / item;
+  const int64_t room = static_cast<int64_t>(whole.nbytes()) / item - src.storage_offset();
+  if (index > room - size) {
+    fail(ErrorCode::kParam, kName, "the ", size, " elements in the storage of dst do not fit at ",
+         index, " in the ", room, " of src");
+  }
 
-// PyTorch would pass copies instead.
-TORCH_LIBRARY_IMPL(npu, Negative, m) { m.impl("npu_change_data_ptr", &change_data_ptr); }
-TORCH_LIBRARY_IMPL(npu, ZeroTensor, m) { m.impl("npu_change_data_ptr", &change_data_ptr); }
+  if (whole.data() == nullptr && size > 0) fail(ErrorCode::kParam, kName, "src has no memory");
+  const c10::Storage twin = twin_of(whole);
+  const char* start = static_cast<const char*>(twin.data()) + (src.storage_offset() + index) * item;
+  Allocation& window = repoint(part, borrow_bytes(start, part.nbytes(), twin.device(), twin));
+  window.memory->refund(std::exchange(window.charge, {}));
+  window.whole = whole;
+  // A kernel that grew the twin would free the bytes under the window.
+  twin.unsafeGetStorageImpl()->set_resizable(false);
+  if (Allocation* lender = allocation_of(whole.data_ptr())) lender->aliased = true;
+}
 
 }  // namespace anynpu::backend

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/core/TensorBody.h>
 #include <c10/core/Storage.h>
 
 #include "runtime/export.h"
@@ -21,5 +22,8 @@ ANYNPU_API void receive_bytes(const c10::Storage& storage, const BlockReference&
 // Points an npu storage at the bytes of an engine storage, which is left empty. The device's
 // statistics stay as they are.
 ANYNPU_API void take_bytes(const c10::Storage& storage, const c10::Storage& donor);
+
+// Makes the storage of `dst` a window on that of `src`, from its element `index` on.
+void change_data_ptr(const at::Tensor& dst, const at::Tensor& src, int64_t index);
 
 }  // namespace anynpu::backend

@@ -45,32 +45,18 @@ Rule = Callable[[Arguments], Iterable[Split]]
 _PATCH = Patch("register_sharding cannot change an argument, such as a shard's count of heads.")
 
 
-def handle(*ops: OpOverload) -> Callable[[Callable[[OpOverload, Arguments], Any]], Any]:
-    """Has DTensor call the decorated function for these operators, with every argument named."""
+def handle(op: OpOverload, run: Callable[[OpOverload, Arguments], Any]) -> None:
+    """Has DTensor call `run` for the operator, with every argument named."""
 
-    def register(run: Callable[[OpOverload, Arguments], Any]) -> Any:
-        def handler(op: OpOverload, args: Sequence[Any], kwargs: Arguments) -> Any:
-            schema = op._schema.arguments
-            named = {argument.name: argument.default_value for argument in schema}
-            named |= {argument.name: value for argument, value in zip(schema, args, strict=False)}
-            with torch.no_grad():
-                return run(op, named | kwargs)
+    def handler(op: OpOverload, args: Sequence[Any], kwargs: Arguments) -> Any:
+        schema = op._schema.arguments
+        named = {argument.name: argument.default_value for argument in schema}
+        named |= {argument.name: value for argument, value in zip(schema, args, strict=False)}
+        with torch.no_grad():
+            return run(op, named | kwargs)
 
-        handlers: Any = DTensor._op_dispatcher._custom_op_handlers
-        _PATCH.add(handlers, dict.fromkeys(ops, handler))
-        return run
-
-    return register
-
-
-def sharding(*ops: OpOverload) -> Callable[[Rule], Rule]:
-    """Declares the splits of these operators, besides replicating everything."""
-
-    def register(rule: Rule) -> Rule:
-        handle(*ops)(functools.partial(run_split, rule=rule))
-        return rule
-
-    return register
+    handlers: Any = DTensor._op_dispatcher._custom_op_handlers
+    _PATCH.add(handlers, {op: handler})
 
 
 def mesh_of(op: OpOverload, arguments: Arguments) -> DeviceMesh:

@@ -15,6 +15,7 @@ struct ReadMap {
   int64_t topk = 0;
   int32_t* keys = nullptr;
   int64_t* cells = nullptr;
+  Reporter report;  // Of a token with more experts than slots.
 
   ANYNPU_HOST_DEVICE void operator()(int64_t token) const {
     int64_t expert = 0;
@@ -23,6 +24,9 @@ struct ReadMap {
       keys[slot] = static_cast<int32_t>(expert);
       cells[slot] = expert < experts ? token * experts + expert++ : -1;
     }
+    int64_t chosen = topk;
+    for (; expert < experts; ++expert) chosen += map[token * experts + expert] != 0 ? 1 : 0;
+    if (chosen > topk) report(chosen, topk);
   }
 };
 

@@ -13,10 +13,12 @@ struct RenumberSlots {
   const int32_t* src = nullptr;
   const int32_t* numbers = nullptr;
   int32_t* dst = nullptr;
+  Reporter report;
 
   ANYNPU_HOST_DEVICE void operator()(int64_t place) const {
     const int32_t number = numbers[src[place]];
-    if (within(number, count)) dst[number] = static_cast<int32_t>(place);
+    if (!within(number, count)) return report(number, count);
+    dst[number] = static_cast<int32_t>(place);
   }
 };
 
@@ -29,8 +31,10 @@ struct LocalExperts {
   int64_t first = 0;
   int64_t end = 0;
   int32_t* keys = nullptr;
+  Reporter report;  // Of an id that is neither -1 nor an expert's.
 
   ANYNPU_HOST_DEVICE void operator()(int64_t slot) const {
+    if (experts[slot] < -1 || experts[slot] >= end) report(experts[slot], end);
     const int64_t key = experts[slot] - first;
     keys[slot] = static_cast<int32_t>(within(key, end - first) ? key : end - first);
   }
@@ -153,8 +157,13 @@ struct RowExperts {
   int64_t ranks = 0;
   int64_t experts = 0;
   int32_t* keys = nullptr;
+  Reporter report;  // Of blocks beyond the rows.
 
   ANYNPU_HOST_DEVICE void operator()(int64_t row) const {
+    int64_t total = 0;
+    for (int64_t rank = 1; row == 0 && rank <= ranks; ++rank) total += ends[rank * experts - 1];
+    if (total > count) report(total, count);
+
     int64_t key = experts;
     for (int64_t rank = 0, rest = row; rank < ranks && key == experts; ++rank) {
       const int64_t* rank_ends = ends + rank * experts;

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "ops/core/half.h"
+#include "runtime/status.h"
 
 namespace anynpu::ops::moe {
 
@@ -10,7 +11,8 @@ namespace anynpu::ops::moe {
 //
 // A slot is one of a token's choices of expert. Slots are numbered token by token, and `dst` gives
 // each a place in the sorted order. The tensor holds `rows` places from `start` on, and a slot
-// within them is live. This one test covers truncation, expert parallelism, -1 and stray values.
+// within them is live. This one test covers truncation, expert parallelism and -1. Any other place
+// must be below `places`.
 struct Slots {
   const int32_t* dst = nullptr;
   int64_t tokens = 0;
@@ -20,6 +22,8 @@ struct Slots {
   bool choice_major = false;  // `dst` is [topk, tokens] rather than [tokens, topk].
   const int32_t* offsets =
       nullptr;  // [tokens + 1]. If set, first() of each; `topk` is their mean, rounded down.
+  int64_t places = 0;
+  Reporter report;
 
   // A token's slots are those from first(token) up to first(token + 1).
   ANYNPU_HOST_DEVICE int64_t first(int64_t token) const {
@@ -33,7 +37,9 @@ struct Slots {
   // -1 if the tensor does not hold that place.
   ANYNPU_HOST_DEVICE int32_t row_at(int32_t place) const {
     const int64_t row = place - start;
-    return row >= 0 && row < rows ? static_cast<int32_t>(row) : -1;
+    if (row >= 0 && row < rows) return static_cast<int32_t>(row);
+    if (place < -1 || place >= places) report(place, places);
+    return -1;
   }
 
   ANYNPU_HOST_DEVICE int32_t row(int64_t token, int64_t slot) const {

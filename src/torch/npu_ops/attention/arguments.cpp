@@ -2,50 +2,43 @@
 
 #include <cctype>
 
+#include "ops/attention/triangle.h"
+#include "runtime/findings.h"
 #include "runtime/rule_table.h"
+#include "runtime/settings.h"
 
 namespace anynpu::backend::attention {
 namespace {
 
 constexpr int64_t kCompressedSize = 2048;
 
+// Programs write 65,535 or more for no window at all.
+bool narrows(const Named& named, std::string_view window, Size tokens) {
+  return named.given(window) && named.integer(window) < 65535 && named.integer(window) < tokens - 1;
+}
+
+// Ascend does not read the mask. We read the corner that the scores would have.
+void check_triangle(Op& op, In mask, const Shape& scores) {
+  if (!applies(rules::kCompressedMask) || settings().rules != RuleMode::kEnforce) return;
+  constexpr int64_t kRun = ops::CheckTriangle::kRun;
+  const int64_t runs = (min(scores[3], kCompressedSize) + kRun - 1) / kRun;
+  const ops::Strided values = op.strided(mask, 1);
+  op.launch(ops::CheckTriangle{
+      .count = min(scores[2], kCompressedSize) * runs,
+      .runs = runs,
+      .mask = values.tensor.as<uint8_t>(),
+      .row_stride = values.strides[mask.rank() - 2],
+      .report = op.reporter(
+          "with sparse_mode 2, 3 or 4, atten_mask must be set above its diagonal and nowhere else, "
+          "which row {value} is not. Pass any other mask with sparse_mode 0 or 1 [chip rule "
+          "compressed-mask]")});
+}
+
 }  // namespace
 
-Arguments::Arguments(const c10::OperatorHandle& op, torch::jit::Stack& stack,
-                     std::span<const Rename> renames)
-    : schema_(op.schema()),
-      renames_(renames),
-      values_(torch::jit::pop(stack, schema_.arguments().size())) {}
-
-std::string_view Arguments::op() const {
-  return std::string_view(schema_.name()).substr(schema_.name().rfind(':') + 1);
-}
-
-std::string_view Arguments::name(std::string_view common) const {
-  const auto found = std::ranges::find(renames_, common, &Rename::common);
-  return found == renames_.end() ? common : found->own;
-}
-
-const c10::IValue& Arguments::operator[](std::string_view common) const {
-  static const c10::IValue none;
-  const std::optional<int> index = schema_.argumentIndexWithName(name(common));
-  return index ? values_[*index] : none;
-}
-
-at::Tensor Arguments::tensor(std::string_view common) const {
-  return given((*this)[common].toOptional<at::Tensor>());
-}
-
-int64_t Arguments::integer(std::string_view common, int64_t otherwise) const {
-  return (*this)[common].toOptional<int64_t>().value_or(otherwise);
-}
-
-std::vector<int64_t> Arguments::integers(std::string_view common) const {
-  const c10::IValue& list = (*this)[common];
-  if (list.isNone()) return {};
-  // It holds SymInts if the caller's list held a tensor.
-  const std::vector<c10::SymInt> values = list.toSymIntVector();
-  return C10_AS_INTARRAYREF_SLOW(values).vec();
+std::string_view Named::name(std::string_view common) const {
+  const auto found = std::ranges::find(renames, common, &Rename::common);
+  return found == renames.end() ? common : found->own;
 }
 
 std::array<int64_t, 4> Layout::places() const {
@@ -57,137 +50,158 @@ std::array<int64_t, 4> Layout::places() const {
   return {place('B'), place('N'), place('S'), place('D')};
 }
 
-at::Tensor Layout::view(const Composition& call, std::string_view argument,
-                        const at::Tensor& tensor, int64_t heads) const {
-  call.check(tensor.dim() == std::ssize(letters_) && tensor.size(-1) > 0, argument,
-             " must have the layout ", letters_, ", got shape ", tensor.sizes());
-  const bool fits = heads > 0 && (has('H') ? tensor.size(-1) % heads == 0
-                                           : heads_of(call, argument, tensor, 1) == heads);
-  call.check(fits, argument, " must have ", heads, " heads in the layout ", letters_,
-             ", got shape ", tensor.sizes());
+Shape Layout::check(const Op& op, In tensor, Size heads) const {
+  if (tensor.rank() != std::ssize(letters_) || tensor.shape[-1] == 0) {
+    op.fail(ErrorCode::kValue, tensor.name, " must have the layout ", letters_, ", got shape ",
+            tensor.shape);
+  }
+  const auto size = [&](char letter) {
+    return tensor.shape[static_cast<int64_t>(letters_.find(letter))];
+  };
+  op.check(heads > 0 && (has('H') ? size('H') % heads == 0 : size('N') == heads), tensor.name,
+           " must have ", heads, " heads in the layout ", letters_, ", got shape ", tensor.shape);
+  return {has('B') ? size('B') : Size(1), heads, size(packed() ? 'T' : 'S'),
+          has('H') ? size('H') / heads : size('D')};
+}
+
+Size Layout::heads_of(const Op& op, In tensor, Size head_size) const {
+  op.check_rank(tensor, static_cast<int>(letters_.size()));
+  if (!has('H')) return tensor.shape[static_cast<int64_t>(letters_.find('N'))];
+  op.check(tensor.shape[-1] % head_size == 0, tensor.name, " must have heads of size ", head_size,
+           ", got shape ", tensor.shape);
+  return tensor.shape[-1] / head_size;
+}
+
+Shape Layout::shape_of(const Shape& heads) const {
+  std::vector<Size> sizes;
+  for (const char letter : letters_) {
+    const size_t axis = std::string_view("BNSD").find(letter == 'T' ? 'S' : letter);
+    sizes.push_back(letter == 'H' ? heads[1] * heads[3] : heads[static_cast<int64_t>(axis)]);
+  }
+  return Shape(sizes);
+}
+
+at::Tensor Layout::view(const at::Tensor& tensor, int64_t heads) const {
   const at::Tensor split =
       has('H') ? tensor.unflatten(-1, {heads, tensor.size(-1) / heads}) : tensor;
   return (has('B') ? split : split.unsqueeze(0)).permute(places());
 }
 
-int64_t Layout::heads_of(const Composition& call, std::string_view argument,
-                         const at::Tensor& tensor, int64_t head_size) const {
-  call.expect_rank(argument, tensor, std::ssize(letters_), std::ssize(letters_));
-  if (!has('H')) return tensor.size(static_cast<int64_t>(letters_.find('N')));
-  call.check(tensor.size(-1) % head_size == 0, argument, " must have heads of size ", head_size,
-             ", got shape ", tensor.sizes());
-  return tensor.size(-1) / head_size;
-}
-
-at::Tensor Layout::restore(const at::Tensor& heads) const {
-  at::Tensor tensor = heads.movedim({0, 1, 2, 3}, places());
-  if (!has('B')) tensor = tensor.squeeze(0);
-  return (has('H') ? tensor.flatten(-2) : tensor).contiguous();
-}
-
-std::string layout_name(const Composition& call, const Arguments& arguments,
-                        std::initializer_list<std::string_view> allowed) {
-  const std::string& text = arguments["input_layout"].toStringRef();
-  std::string name = text;
+std::string check_layout(const Op& op, std::initializer_list<std::string_view> allowed) {
+  std::string name = op.arguments()["input_layout"].toStringRef();
   for (char& letter : name) letter = static_cast<char>(std::toupper(static_cast<uint8_t>(letter)));
-  if (std::ranges::find(allowed, name) == allowed.end()) {
-    call.fail(ErrorCode::kValue, "input_layout must be one of ", c10::ArrayRef(allowed), ", got '",
-              text, "'");
-  }
+  op.check_choice("input_layout", name, allowed);
   return name;
 }
 
-void check_operands(const Composition& call, const Problem& problem) {
+void check_operands(const Op& op, const Shape& query, const Shape& key, const Shape& value) {
   constexpr int64_t kMaxHeadSize = 768, kMaxHeads = 256, kMaxTokens = 1 << 20;
-  const c10::IntArrayRef query = problem.query.sizes();
-  const c10::IntArrayRef key = problem.key.sizes();
-  const c10::IntArrayRef value = problem.value.sizes();
-  call.check(query[0] == key[0] && query[3] == key[3] && key.slice(0, 3) == value.slice(0, 3),
-             "query, key and value must agree in batch and head size, and the last two in heads "
-             "and length; as [B, N, S, D] they are ",
-             query, ", ", key, " and ", value);
-  call.check(key[1] > 0 && query[1] % key[1] == 0,
-             "the query's heads must be a multiple of the key's, got ", query[1], " and ", key[1]);
-  call.limit(rules::kAttentionSize,
-             value[3] <= query[3] && query[3] <= kMaxHeadSize && query[1] <= kMaxHeads &&
-                 query[2] <= kMaxTokens,
-             "as [B, N, S, D], query is ", query, " and value is ", value);
+  op.check(query[0] == key[0] && query[3] == key[3] && key.before(3) == value.before(3),
+           "query, key and value must agree in batch and head size, and the last two in heads "
+           "and length; as [B, N, S, D] they are ",
+           query, ", ", key, " and ", value);
+  op.check(key[1] > 0 && query[1] % key[1] == 0,
+           "the query's heads must be a multiple of the key's, got ", query[1], " and ", key[1]);
+  op.limit(rules::kAttentionSize,
+           value[3] <= query[3] && query[3] <= kMaxHeadSize && query[1] <= kMaxHeads &&
+               query[2] <= kMaxTokens,
+           "as [B, N, S, D], query is ", query, " and value is ", value);
 }
 
-std::vector<Range> ranges_from_ends(const Composition& call, std::string_view argument,
-                                    std::span<const int64_t> ends, int64_t tokens) {
-  call.check(!ends.empty(), argument, " is required when the sequences are packed");
-  // Trailing zeros are unused entries.
-  const auto last_used = std::ranges::find_if(ends.rbegin(), ends.rend(), std::identity());
-  const int64_t used = ends.rend() - last_used;
-  std::vector<Range> ranges;
-  int64_t begin = 0;
-  for (int64_t i = 0; i < std::ssize(ends); ++i) {
-    const int64_t end = i < used ? ends[i] : begin;
-    call.check(begin <= end && end <= tokens, argument, " must be cumulative and at most the ",
-               tokens, " tokens, got ", end, " after ", begin);
-    ranges.push_back({begin, end - begin});
-    begin = end;
+Lengths Lengths::from_ends(const Op& op, std::string_view argument, Sizes ends, Size tokens) {
+  op.check(!ends.empty(), argument, " is required when the sequences are packed");
+  size_t used = ends.size();
+  while (used > 0 && ends[used - 1] == 0) --used;  // Trailing zeros are unused entries.
+  Lengths lengths{std::vector<Size>(ends.size(), 0), std::ssize(ends)};
+  for (size_t i = 0; i < used; ++i) {
+    const Size begin = i > 0 ? ends[i - 1] : Size(0);
+    op.check(begin <= ends[i] && ends[i] <= tokens, argument,
+             " must be cumulative and at most the ", tokens, " tokens, got ", ends[i], " after ",
+             begin);
+    lengths.values[i] = ends[i] - begin;
   }
-  return ranges;
+  return lengths;
 }
 
-std::vector<Sequence> packed_sequences(const Composition& call, const std::vector<Range>& rows,
+Size Lengths::longest() const {
+  if (values.size() == 1) return values[0];
+  Size most = 0;
+  for (const Size value : values) most = max(most, value);
+  return most;
+}
+
+std::vector<Range> Lengths::ranges(std::optional<int64_t> step) const {
+  std::vector<Range> all;
+  for (int64_t i = 0, end = 0; i < count; end = all[i++].end())
+    all.push_back({step ? i * *step : end, (*this)[i]});
+  return all;
+}
+
+Shape check_scores(const Op& op, const Lengths& rows, const Lengths& keys, Size heads) {
+  op.check(rows.count == keys.count,
+           "the query's and the key's sequence lengths must be equally many, got ", rows.count,
+           " and ", keys.count);
+  return {rows.count, heads, rows.longest(), keys.longest()};
+}
+
+std::vector<Sequence> packed_sequences(const std::vector<Range>& rows,
                                        const std::vector<Range>& keys) {
-  call.check(rows.size() == keys.size(),
-             "the query's and the key's sequence lengths must be equally many, got ", rows.size(),
-             " and ", keys.size());
   std::vector<Sequence> sequences;
   sequences.reserve(rows.size());
   for (size_t i = 0; i < rows.size(); ++i) sequences.push_back({{0, 1}, rows[i], keys[i]});
   return sequences;
 }
 
-std::array<int64_t, 4> score_shape(const Problem& problem) {
-  std::array<int64_t, 4> shape{0, problem.query.size(1), 0, 0};
-  for (const auto& [items, rows, keys] : problem.sequences) {
-    shape = {shape[0] + items.size, shape[1], std::max(shape[2], rows.size),
-             std::max(shape[3], keys.size)};
-  }
-  return shape;
+bool is_compressed(In mask) {
+  return mask.rank() >= 2 && mask.rank() <= 4 &&
+         mask.shape.from(-2) == Shape{kCompressedSize, kCompressedSize} &&
+         mask.shape.before(-2).numel() == 1;
 }
 
-bool is_compressed(const at::Tensor& mask) {
-  return mask.dim() >= 2 && mask.dim() <= 4 && mask.size(-1) == kCompressedSize &&
-         mask.size(-2) == kCompressedSize && mask.numel() == kCompressedSize * kCompressedSize;
-}
-
-at::Tensor apply_sparse_mode(const Composition& call, const Arguments& arguments,
-                             int64_t sparse_mode, Problem& problem) {
+Masking::Masking(const Named& named, int64_t sparse_mode, const Shape& scores)
+    : mask(named.tensor("atten_mask")), compressed(mask.present() && sparse_mode >= 2) {
+  const Op& op = named.op;
   if (sparse_mode < 0 || sparse_mode > 4) {
-    call.fail(ErrorCode::kNotSupported, "sparse_mode ", sparse_mode,
-              " is not supported: it must be 0 to 4");
+    op.fail(ErrorCode::kNotSupported, "sparse_mode ", sparse_mode,
+            " is not supported: it must be 0 to 4");
   }
-  const at::Tensor mask = arguments.tensor("atten_mask");
-  if (!mask.defined()) return {};
-  call.expect("atten_mask", mask, {at::kBool, at::kByte, at::kChar});
-
-  if (sparse_mode == 0 || sparse_mode == 4) {
+  const bool has_windows = sparse_mode == 0 || sparse_mode == 4;
+  if (!mask.present()) {
+    op.no_effect("sparse_mode", (sparse_mode == 2 || sparse_mode == 3) && scores[2] > 1,
+                 "without atten_mask");
+    for (const char* window : {"pre_tokens", "next_tokens"}) {
+      op.no_effect(named.name(window), has_windows && narrows(named, window, scores[3]),
+                   "without atten_mask");
+    }
+    return;
+  }
+  op.check_tensor(mask, {kBool, kUInt8, kInt8});
+  op.check(!compressed || is_compressed(mask), "with sparse_mode ", sparse_mode,
+           ", atten_mask must be the compressed mask of shape [2048, 2048], got ", mask.shape);
+  band_ends_at_last_key = sparse_mode >= 3;
+  if (has_windows) {
     const auto bound = [&](std::string_view name) {
-      return std::clamp(arguments.integer(name), -Band::kUnbounded, Band::kUnbounded);
+      return std::clamp(named.integer(name), -Band::kUnbounded, Band::kUnbounded);
     };
-    problem.band = {-bound("pre_tokens"), bound("next_tokens")};
-    call.check(problem.band.low <= problem.band.high, arguments.name("pre_tokens"), " and ",
-               arguments.name("next_tokens"), " must leave a band of keys, got ", -problem.band.low,
-               " and ", problem.band.high);
+    band = {-bound("pre_tokens"), bound("next_tokens")};
+    op.check(band.low <= band.high, named.name("pre_tokens"), " and ", named.name("next_tokens"),
+             " must leave a band of keys, got ", -band.low, " and ", band.high);
+  } else if (compressed) {
+    op.no_effect(named.name("pre_tokens"), narrows(named, "pre_tokens", scores[3]),
+                 "with sparse_mode 2 or 3");
+    band.high = 0;
   }
-  if (sparse_mode <= 1) return mask.to(at::kBool);
-
-  call.check(is_compressed(mask), "with sparse_mode ", sparse_mode,
-             ", atten_mask must be the compressed mask of shape [2048, 2048], got ", mask.sizes());
-  if (sparse_mode != 4) problem.band.high = 0;
-  problem.band_ends_at_last_key = sparse_mode != 2;
-  return {};
 }
 
-at::Tensor token_workspace(std::string_view op, const at::Tensor& query) {
-  npu_device_of(op, "query", query);
-  return query.new_zeros({1}, at::kByte);
+void Masking::apply(Op& op, const Shape& scores, const Shape& shape, Problem& problem) const {
+  problem.band = band;
+  problem.band_ends_at_last_key = band_ends_at_last_key;
+  if (compressed) check_triangle(op, mask, scores);
+  if (by_score()) problem.hidden = mask->to(at::kBool).view(plain(shape));
+}
+
+void token_workspace(Op& op, Out workspace) {
+  workspace = op.arguments().tensor("query").new_zeros({1}, at::kByte);
 }
 
 }  // namespace anynpu::backend::attention

@@ -1,16 +1,14 @@
 #pragma once
 
-#include <ATen/core/dispatch/Dispatcher.h>
-
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "torch/npu_ops/attention/core.h"
-#include "torch/npu_ops/composition.h"
+#include "torch/npu_ops/core/op.h"
 
-// What the attention operators share in reading their arguments.
+// What the plans of the attention operators share.
 namespace anynpu::backend::attention {
 
 // An operator's own name for an argument that its siblings have under the common name.
@@ -19,44 +17,43 @@ struct Rename {
   std::string_view own;
 };
 
-// The arguments of a boxed call, by name: these operators have up to forty, under several names.
-// One that the operator lacks is None.
-class Arguments {
- public:
-  // Takes them off the stack.
-  Arguments(const c10::OperatorHandle& op, torch::jit::Stack& stack,
-            std::span<const Rename> renames = {});
+// A call's arguments by their common names: these operators have up to forty, under several.
+struct Named {
+  Op& op;
+  std::span<const Rename> renames;
 
-  // The operator's name without its namespace, in static storage.
-  std::string_view op() const;
   std::string_view name(std::string_view common) const;
-  const c10::IValue& operator[](std::string_view common) const;
-
-  at::Tensor tensor(std::string_view common) const;  // Undefined for None.
-  int64_t integer(std::string_view common, int64_t otherwise = 0) const;
-  std::vector<int64_t> integers(std::string_view common) const;  // Empty for None.
-
- private:
-  const c10::FunctionSchema& schema_;
-  std::span<const Rename> renames_;
-  torch::jit::Stack values_;
+  const c10::IValue& operator[](std::string_view common) const {
+    return op.arguments()[name(common)];
+  }
+  bool given(std::string_view common) const { return op.arguments().given(name(common)); }
+  Arg tensor(std::string_view common) const { return op.tensor(name(common)); }
+  Sizes sizes(std::string_view common) const { return op.sizes(name(common)); }
+  int64_t integer(std::string_view common) const {
+    return (*this)[common].toOptional<int64_t>().value_or(0);
+  }
 };
 
-// An order of axes, such as BSND. H is N and D in one, and T is the tokens of all sequences.
+// An order of axes, such as BSND. H is N and D in one, and T is the tokens of all sequences. Plans
+// and the core see every tensor as [B, N, S, D], with B = 1 if the layout has none.
 class Layout {
  public:
   explicit Layout(std::string letters) : letters_(std::move(letters)) {}
 
   bool packed() const { return has('T'); }
 
-  // A [B, N, S, D] view, with B = 1 if the layout has none. Checks the rank and the heads.
-  at::Tensor view(const Composition& call, std::string_view argument, const at::Tensor& tensor,
-                  int64_t heads) const;
+  // Checks the rank and the heads.
+  Shape check(const Op& op, In tensor, Size heads) const;
   // The number of heads of a tensor, given their size.
-  int64_t heads_of(const Composition& call, std::string_view argument, const at::Tensor& tensor,
-                   int64_t head_size) const;
-  // The inverse of view(). The result is contiguous.
-  at::Tensor restore(const at::Tensor& heads) const;
+  Size heads_of(const Op& op, In tensor, Size head_size) const;
+  // The inverse of check().
+  Shape shape_of(const Shape& heads) const;
+
+  at::Tensor view(const at::Tensor& tensor, int64_t heads) const;
+  // The inverse of view(), except that H stays split and B stays.
+  at::Tensor restore(const at::Tensor& heads) const {
+    return heads.movedim({0, 1, 2, 3}, places());
+  }
 
  private:
   bool has(char letter) const { return letters_.find(letter) != std::string::npos; }
@@ -67,29 +64,51 @@ class Layout {
 };
 
 // input_layout in capitals, if it is one of these.
-std::string layout_name(const Composition& call, const Arguments& arguments,
-                        std::initializer_list<std::string_view> allowed);
+std::string check_layout(const Op& op, std::initializer_list<std::string_view> allowed);
 
 // Checks that the query, the key and the value agree, and the limits on their sizes.
-void check_operands(const Composition& call, const Problem& problem);
+void check_operands(const Op& op, const Shape& query, const Shape& key, const Shape& value);
 
-// The tokens of each sequence, from their cumulative ends.
-std::vector<Range> ranges_from_ends(const Composition& call, std::string_view argument,
-                                    std::span<const int64_t> ends, int64_t tokens);
-// Sequences that follow each other along the tokens of one item.
-std::vector<Sequence> packed_sequences(const Composition& call, const std::vector<Range>& rows,
-                                       const std::vector<Range>& keys);
+// The tokens of each sequence.
+struct Lengths {
+  std::vector<Size> values;  // One for each sequence, or one for them all.
+  Size count = 0;
+
+  // Of sequences that follow each other along `tokens`, from their cumulative ends.
+  static Lengths from_ends(const Op& op, std::string_view argument, Sizes ends, Size tokens);
+
+  Size operator[](int64_t sequence) const { return values[values.size() == 1 ? 0 : sequence]; }
+  Size longest() const;
+  // With a `step`, each starts that far after the one before, and else where that ends.
+  std::vector<Range> ranges(std::optional<int64_t> step = {}) const;
+};
 
 // [sequences, heads, longest query, longest key].
-std::array<int64_t, 4> score_shape(const Problem& problem);
+Shape check_scores(const Op& op, const Lengths& rows, const Lengths& keys, Size heads);
 
-// Gives the problem the band of `sparse_mode`, pre_tokens and next_tokens. Returns atten_mask as
-// bool if it holds a value for each score, and not if it is absent or compressed.
-at::Tensor apply_sparse_mode(const Composition& call, const Arguments& arguments,
-                             int64_t sparse_mode, Problem& problem);
-bool is_compressed(const at::Tensor& mask);
+// Sequences that lie along the tokens of one item.
+std::vector<Sequence> packed_sequences(const std::vector<Range>& rows,
+                                       const std::vector<Range>& keys);
 
-// What the operators that size a workspace return. Ours need none.
-at::Tensor token_workspace(std::string_view op, const at::Tensor& query);
+// What sparse_mode, the token windows and atten_mask hide.
+struct Masking {
+  Masking() = default;
+  Masking(const Named& named, int64_t sparse_mode, const Shape& scores);
+
+  // Sets the band, and Problem::hidden from a mask for each score, viewed with this shape.
+  void apply(Op& op, const Shape& scores, const Shape& shape, Problem& problem) const;
+
+  Arg mask;
+  bool compressed = false;
+  Band band;
+  bool band_ends_at_last_key = false;
+
+  bool by_score() const { return mask.present() && !compressed; }
+};
+
+bool is_compressed(In mask);
+
+// The body of the operators that size a workspace. Ours need none.
+void token_workspace(Op& op, Out workspace);
 
 }  // namespace anynpu::backend::attention

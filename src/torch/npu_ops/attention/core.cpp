@@ -6,11 +6,11 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros_like.h>
 
-#include "ops/dropout/dropout.h"
+#include "ops/attention/dropout.h"
 #include "runtime/capture.h"
 #include "runtime/devices.h"
 #include "torch/npu_ops/attention/tile.h"
-#include "torch/npu_ops/torch_call.h"
+#include "torch/npu_ops/core/torch_call.h"
 
 namespace anynpu::backend::attention {
 namespace {
@@ -163,13 +163,13 @@ class Blockwise {
     const int64_t first = block.first_bit +
                           (block.items.begin - block.whole.items.begin) * heads * head_step +
                           block.first_row * row_step + block.first_key;
-    TorchCall call("npu_fusion_attention", "query", problem_.query);
+    TorchCall call("npu_fusion_attention", problem_.query);
     ops::Tensor factors;
-    ops::dropout_factors(call, call.input("dropout_mask", problem_.dropout_mask), first,
+    ops::dropout_factors(call, call.dense("dropout_mask", problem_.dropout_mask), first,
                          {head_step, row_step},
                          {block.items.size * heads, block.rows.size, block.keys.size},
                          static_cast<float>(1 / problem_.keep_prob), factors);
-    return call.result(factors).unflatten(0, {-1, heads});
+    return call.made(factors).unflatten(0, {-1, heads});
   }
 
   const Problem& problem_;

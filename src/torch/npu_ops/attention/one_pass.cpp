@@ -13,7 +13,7 @@
 #include "torch/device/streams.h"
 #include "torch/forward/twins.h"
 #include "torch/npu_ops/attention/tile.h"
-#include "torch/npu_ops/torch_call.h"
+#include "torch/npu_ops/core/describe.h"
 #include "torch/trace/accesses.h"
 
 namespace anynpu::backend::attention::one_pass {

@@ -1,18 +1,20 @@
 #pragma once
 
-#include <span>
 #include <vector>
 
 #include "torch/npu_ops/attention/arguments.h"
 
 namespace anynpu::backend::attention {
 
+// Checks that the table has room for sequences of these lengths.
+void check_block_table(const Op& op, In table, Size block_size, const Lengths& lengths);
+
 // The blocks of a paged KV cache that a call reads. They are copied out, sequence after sequence,
 // since PyTorch's kernels take no block table.
 class Pages {
  public:
-  Pages(const Composition& call, const at::Tensor& block_table, int64_t block_size,
-        std::span<const int64_t> lengths);
+  Pages(Op& op, const at::Tensor& table, int64_t blocks, int64_t block_size,
+        const Lengths& lengths);
 
   // Where each sequence's tokens are in what gather() returns.
   const std::vector<Range>& ranges() const { return ranges_; }

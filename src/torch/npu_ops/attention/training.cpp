@@ -1,456 +1,392 @@
 // npu_fusion_attention, its gradient, and the dropout masks that they share.
 
-#include <ATen/ExpandUtils.h>
-#include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/ops/arange.h>
-#include <torch/csrc/autograd/custom_function.h>
-#include <torch/library.h>
-
-#include "ops/dropout/dropout.h"
+#include "ops/attention/dropout.h"
+#include "runtime/capture.h"
 #include "runtime/rule_table.h"
-#include "torch/device/streams.h"
 #include "torch/graph/graph.h"
 #include "torch/graph/random_state.h"
 #include "torch/npu_ops/attention/arguments.h"
-#include "torch/npu_ops/define.h"
+#include "torch/npu_ops/attention/statistics_layout.h"
+#include "torch/npu_ops/core/flops.h"
+#include "torch/npu_ops/core/record.h"
 
 namespace anynpu::backend::attention {
 namespace {
-
-using torch::jit::Stack;
 
 constexpr auto kForwardNames =
     std::to_array<Rename>({{"pre_tokens", "pre_tockens"}, {"next_tokens", "next_tockens"}});
 constexpr auto kBackwardNames =
     std::to_array<Rename>({kForwardNames[0], kForwardNames[1], {"scale", "scale_value"}});
 
-at::Tensor draw_mask(TorchCall& call, int64_t count, double keep_prob, int64_t seed,
-                     int64_t offset) {
-  ops::Tensor mask;
-  ops::dropout_gen_mask(call, count, keep_prob, seed, offset, mask);
-  return call.result(mask);
+void gen_mask(Op& op, In /*self*/, Sizes size, double p, Size seed, Size offset, Out mask) {
+  op.check(p >= 0 && p <= 1, "p must be between 0 and 1, got ", p);
+  ops::dropout_gen_mask(op, Shape(size).numel(), 1 - p, seed, offset, mask);
 }
 
-// NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher passes SymInts by value.
-at::Tensor dropout_gen_mask(const at::Tensor& self, c10::SymIntArrayRef size, double p,
-                            c10::SymInt seed, c10::SymInt offset, std::optional<bool> /*parallel*/,
-                            std::optional<bool> /*sync*/) {
-  TorchCall call("_npu_dropout_gen_mask", "self", self);
-  call.check(p >= 0 && p <= 1, "p must be between 0 and 1, got ", p);
-  const ops::Shape shape(C10_AS_INTARRAYREF_SLOW(size));
-  return draw_mask(call, shape.numel(), 1 - p, seed.expect_int(), offset.expect_int());
+Tensor draw_mask(TorchCall& call, int64_t count, double keep_prob, RandomState state) {
+  ops::Tensor mask;
+  ops::dropout_gen_mask(call, count, keep_prob, state.seed, state.offset, mask);
+  return call.made(mask);
 }
-// NOLINTEND(performance-unnecessary-value-param)
 
 // Also for a state that is drawn at each replay of a graph.
-at::Tensor attention_mask(TorchCall& call, const at::Tensor& query, int64_t count, double keep_prob,
-                          RandomState state) {
+Tensor attention_mask(Op& op, const Tensor& query, int64_t count, double keep_prob,
+                      RandomState state) {
   const std::shared_ptr<const RandomState> replayed = replayed_state(state);
-  if (!replayed) return draw_mask(call, count, keep_prob, state.seed, state.offset);
-  Stream& stream = current_stream(query.device().index());
-  if (capture_of(stream) == nullptr) {
-    return draw_mask(call, count, keep_prob, replayed->seed, replayed->offset);
-  }
-  at::Tensor mask = query.new_empty({(count + 127) / 128 * 16}, at::kByte);
-  run_at_replay(stream, "attention's dropout mask", [=] {
-    TorchCall later("npu_fusion_attention", "query", mask);
-    mask.copy_(draw_mask(later, count, keep_prob, replayed->seed, replayed->offset));
+  if (!replayed || capture_of(op.stream()) == nullptr)
+    return draw_mask(op, count, keep_prob, replayed ? *replayed : state);
+  Tensor mask = query.new_empty({(count + 127) / 128 * 16}, at::kByte);
+  run_at_replay(op.stream(), "attention's dropout mask", [=] {
+    TorchCall later("npu_fusion_attention", mask);
+    mask.copy_(draw_mask(later, count, keep_prob, *replayed));
   });
   return mask;
 }
 
-// How softmax_max and softmax_sum hold a [B, N, Sq] statistic.
-class StatisticsLayout {
- public:
-  static constexpr int64_t kCopies = 8;
-
-  StatisticsLayout(const Problem& problem, bool packed, bool token_major)
-      : packed_(packed), heads_(problem.query.size(1)) {
-    const int64_t tokens = problem.query.size(2);
-    if (!packed || token_major) return;
-
-    // One [N, Sq] block for each sequence, and one for any tokens after the last.
-    std::vector<int64_t> table(2 * tokens);
-    const auto add_block = [&](Range rows) {
-      for (int64_t i = 0; i < rows.size; ++i) {
-        table[rows.begin + i] = rows.begin * heads_ + i;
-        table[tokens + rows.begin + i] = rows.size;
-      }
-    };
-    for (const Sequence& sequence : problem.sequences) add_block(sequence.rows);
-    const int64_t end = problem.sequences.back().rows.end();
-    add_block({end, tokens - end});
-    const at::Tensor both = upload(table, at::kLong, problem.query).view({2, tokens});
-    places_ = both[0].addcmul(at::arange(heads_, both.options()).unsqueeze(1), both[1]).flatten();
-  }
-
-  at::Tensor write(const at::Tensor& statistic) const {
-    at::Tensor values = packed_ ? statistic[0].t() : statistic;
-    if (places_.defined()) {
-      values = values.new_empty(places_.sizes())
-                   .index_copy_(0, places_, statistic.flatten())
-                   .view(values.sizes());
-    }
-    at::DimVector sizes(values.sizes());
-    sizes.push_back(kCopies);
-    return values.new_empty(sizes).copy_(values.unsqueeze(-1));
-  }
-
-  at::Tensor read(const Composition& call, const Arguments& arguments, std::string_view name,
-                  const Problem& problem) const {
-    const at::Tensor tensor = arguments.tensor(name);
-    const int64_t items = problem.query.size(0), tokens = problem.query.size(2);
-    if (!packed_) {
-      call.expect(name, tensor, {at::kFloat}, {{items, heads_, tokens, kCopies}});
-      return tensor.select(-1, 0);
-    }
-    call.expect(name, tensor, {at::kFloat}, {{tokens, heads_, kCopies}});
-    const at::Tensor values = tensor.select(-1, 0);
-    return places_.defined() ? values.flatten().index_select(0, places_).view({1, heads_, tokens})
-                             : values.t().unsqueeze(0);
-  }
-
- private:
-  bool packed_;
-  int64_t heads_;
-  at::Tensor places_;  // Where each [N, T] value goes, if they are in blocks.
-};
-
-void add_mask(const Composition& call, const Arguments& arguments, bool packed, Problem& problem) {
-  const at::Tensor mask =
-      apply_sparse_mode(call, arguments, arguments.integer("sparse_mode"), problem);
-  if (!mask.defined()) {
-    // Only the inference operators take a compressed mask with leading axes.
-    const at::Tensor compressed = arguments.tensor("atten_mask");
-    if (compressed.defined()) call.expect_rank("atten_mask", compressed, 2, 2);
-    return;
-  }
-
-  using Sizes = c10::IntArrayRef;
-  const auto [items, heads, rows, keys] = score_shape(problem);
-  const Sizes sizes = mask.sizes();
-  const bool is_allowed = sizes == Sizes{rows, keys} || sizes == Sizes{1, 1, rows, keys} ||
-                          (!packed && (sizes == Sizes{items, 1, rows, keys} ||
-                                       sizes == Sizes{items, heads, rows, keys}));
-  if (!is_allowed) {
-    const std::string message =
-        concat(call.name(), ": atten_mask must have shape [Sq, Skv], [1, 1, Sq, Skv]",
-               packed ? "" : ", [B, 1, Sq, Skv] or [B, N, Sq, Skv]", " where [B, N, Sq, Skv] is ",
-               Sizes{items, heads, rows, keys}, ", got ", sizes);
-    if (mask.dim() != 4 || sizes[3] != keys ||
-        !at::is_expandable_to(sizes, {items, heads, rows, keys})) {
-      throw Error(ErrorDomain::kOps, ErrorCode::kValue, message);
-    }
-    refuse(rules::kAttentionMaskShape, message);
-  }
-  problem.hidden = mask.dim() == 2 ? mask.unsqueeze(0).unsqueeze(0) : mask;
-}
-
-// What both directions read from their arguments.
+// The plan that both directions share.
 struct Training {
-  Training(const Composition& call, const Arguments& arguments)
-      : layout(layout_name(call, arguments, {"BSH", "SBH", "BSND", "BNSD", "TND"})) {
-    add_operands(call, arguments);
-    add_sequences(call, arguments);
-    add_mask(call, arguments, layout.packed(), problem);
+  Training(Op& call, std::span<const Rename> renames)
+      : op(call),
+        named{call, renames},
+        layout(check_layout(op, {"BSH", "SBH", "BSND", "BNSD", "TND"})) {
+    op.check_tensor(query, kFloats);
+    op.check_tensor(key, {query.dtype});
+    op.check_tensor(value, {query.dtype});
+    queries = layout.check(op, query, named.integer("head_num"));
+    keys = layout.check(op, key, layout.heads_of(op, key, queries[3]));
+    values = layout.check(op, value, keys[1]);
+    check_operands(op, queries, keys, values);
+    rows = check_lengths("actual_seq_qlen", queries);
+    columns = check_lengths("actual_seq_kvlen", keys);
+    scores = check_scores(op, rows, columns, queries[1]);
+    masking = Masking(named, named.integer("sparse_mode"), scores);
+    check_mask();
+    op.no_effect("prefix", "with sparse_mode 0 to 4");
 
-    const auto [items, heads, rows, keys] = score_shape(problem);
-    problem.scale = problem.bias_scale = arguments["scale"].toDouble();
-    problem.bias = arguments.tensor("pse");
-    call.unsupported("pse", problem.bias.defined() && layout.packed(), "in the layout TND");
-    call.expect_if_given(
-        "pse", problem.bias, {problem.query.scalar_type()},
-        {{items, heads, rows, keys}, {1, heads, rows, keys}, {items, heads, 1, keys}});
-    problem.sink = arguments.tensor("sink");
-    call.expect_if_given("sink", problem.sink, {at::kFloat}, {{heads}});
-    problem.keep_prob = arguments["keep_prob"].toDouble();
-    call.check(problem.keep_prob > 0 && problem.keep_prob <= 1,
-               "keep_prob must be above 0 and at most 1, got ", problem.keep_prob);
-
-    const std::string& order = arguments["softmax_layout"].toStringRef();
-    call.check(order.empty() || (order == "TND" && layout.packed()),
-               "softmax_layout must be '', or 'TND' with that input_layout, got '", order, "'");
-    statistics.emplace(problem, layout.packed(), !order.empty());
+    op.unsupported("pse", bias.present() && layout.packed(), "in the layout TND");
+    op.check_optional(bias, {query.dtype},
+                      {scores, scores.with_size(0, 1), scores.with_size(2, 1)});
+    op.check_optional(sink, {kFloat32}, {{queries[1]}});
+    op.check(keep_prob > 0 && keep_prob <= 1, "keep_prob must be above 0 and at most 1, got ",
+             keep_prob);
+    if (keep_prob == 1) op.no_effect("dropout_mask", "with keep_prob 1");
+    op.check_optional(dropout_mask, {kUInt8});
+    op.check(!dropout_mask.present() || dropout_mask.numel() * 8 >= score_count(),
+             "dropout_mask must have a bit for each of the ", score_count(), " scores, got ",
+             dropout_mask.numel(), " bytes");
+    const std::string& order = named["softmax_layout"].toStringRef();
+    op.check(order.empty() || (order == "TND" && layout.packed()),
+             "softmax_layout must be '', or 'TND' with that input_layout, got '", order, "'");
   }
 
-  void add_operands(const Composition& call, const Arguments& arguments) {
-    const at::Tensor query = arguments.tensor("query"), key = arguments.tensor("key"),
-                     value = arguments.tensor("value");
-    call.expect("query", query, kFloatTypes);
-    call.expect("key", key, {query.scalar_type()});
-    call.expect("value", value, {query.scalar_type()});
-    problem.query = layout.view(call, "query", query, arguments.integer("head_num"));
-    const int64_t kv_heads = layout.heads_of(call, "key", key, problem.query.size(3));
-    problem.key = layout.view(call, "key", key, kv_heads);
-    problem.value = layout.view(call, "value", value, kv_heads);
-    check_operands(call, problem);
+  Lengths check_lengths(std::string_view name, const Shape& heads) const {
+    if (layout.packed()) return Lengths::from_ends(op, name, named.sizes(name), heads[2]);
+    op.unsupported(name, named.given(name), "outside the layout TND");
+    return {{heads[2]}, heads[0]};
   }
 
-  void add_sequences(const Composition& call, const Arguments& arguments) {
-    const auto ranges = [&](std::string_view name, const at::Tensor& tensor) {
-      const std::vector<int64_t> ends = arguments.integers(name);
-      if (layout.packed()) return ranges_from_ends(call, name, ends, tensor.size(2));
-      call.unsupported(name, !ends.empty(), "outside the layout TND");
-      return std::vector<Range>{{0, tensor.size(2)}};
+  void check_mask() const {
+    const Shape& shape = masking.mask.shape;
+    // Only the inference operators take a compressed mask with leading axes.
+    if (masking.compressed) op.check_rank(masking.mask, 2);
+    if (!masking.by_score()) return;
+    const Shape plane = scores.from(2);
+    const bool is_allowed =
+        shape == plane || shape == Shape{1, 1} + plane ||
+        (!layout.packed() && (shape == scores.with_size(1, 1) || shape == scores));
+    const auto complaint = [&] {
+      return concat("atten_mask must have shape [Sq, Skv], [1, 1, Sq, Skv]",
+                    layout.packed() ? "" : ", [B, 1, Sq, Skv] or [B, N, Sq, Skv]",
+                    " where [B, N, Sq, Skv] is ", scores, ", got ", shape);
     };
-    const std::vector<Range> rows = ranges("actual_seq_qlen", problem.query);
-    problem.sequences = packed_sequences(call, rows, ranges("actual_seq_kvlen", problem.key));
-    for (Sequence& sequence : problem.sequences) {
-      sequence.items.size = problem.query.size(0);
-      scores +=
-          sequence.items.size * problem.query.size(1) * sequence.rows.size * sequence.keys.size;
-    }
+    const std::string message = is_allowed ? "" : complaint();
+    op.check(
+        is_allowed || (shape.rank() == 4 && shape[3] == scores[3] && shape.broadcasts_to(scores)),
+        message);
+    op.limit(rules::kAttentionMaskShape, is_allowed, message);
   }
 
+  Size score_count() const {
+    if (!layout.packed()) return scores.numel();
+    Size count = 0;
+    for (int64_t i = 0; i < rows.count; ++i) count = count + rows[i] * columns[i];
+    return count * queries[1];
+  }
+
+  Shape out_shape() const { return layout.shape_of(queries.with_size(3, values[3])); }
+  Shape statistics_shape() const {
+    return Layout(layout.packed() ? "TND" : "BNSD")
+        .shape_of(queries.with_size(3, StatisticsLayout::kCopies));
+  }
+  Size integer(std::string_view name) const { return op.size_of(named[name].toSymInt()); }
+
+  Problem problem(RandomState state) const {
+    const double scale = named["scale"].toDouble();
+    Problem problem{
+        .query = layout.view(*query, queries[1]),
+        .key = layout.view(*key, keys[1]),
+        .value = layout.view(*value, keys[1]),
+        .scale = scale,
+        .sequences = layout.packed()
+                         ? packed_sequences(rows.ranges(), columns.ranges())
+                         : std::vector<Sequence>{{{0, queries[0]}, {0, queries[2]}, {0, keys[2]}}},
+        .bias = *bias,
+        .bias_scale = scale,
+        .sink = *sink,
+        .keep_prob = keep_prob};
+    const Shape& mask = masking.mask.shape;
+    masking.apply(op, scores, mask.rank() == 2 ? Shape{1, 1} + mask : mask, problem);
+    if (keep_prob < 1) {
+      problem.dropout_mask = dropout_mask.present()
+                                 ? *dropout_mask
+                                 : attention_mask(op, *query, score_count(), keep_prob, state);
+    }
+    return problem;
+  }
+
+  StatisticsLayout statistics(const Problem& problem) const {
+    return {problem, layout.packed(), named.given("softmax_layout")};
+  }
+
+  Op& op;
+  Named named;
   Layout layout;
-  Problem problem;
-  int64_t scores = 0;
-  std::optional<StatisticsLayout> statistics;
+  Arg query = op.tensor("query"), key = op.tensor("key"), value = op.tensor("value");
+  Arg bias = op.tensor("pse"), sink = op.tensor("sink"), dropout_mask = op.tensor("dropout_mask");
+  double keep_prob = named["keep_prob"].toDouble();
+  Shape queries, keys, values, scores;
+  Lengths rows, columns;
+  Masking masking;
 };
 
-void fusion_attention(const c10::OperatorHandle& op, Stack* stack) {
-  const Arguments arguments(op, *stack, kForwardNames);
-  const at::Tensor query = arguments.tensor("query");
-  Composition call(arguments.op(), "query", query);
-  Training training(call, arguments);
-  Problem& problem = training.problem;
-
-  int64_t seed = 0, offset = 0;
-  if (const at::Tensor mask = arguments.tensor("dropout_mask");
-      problem.keep_prob < 1 && mask.defined()) {
-    call.expect("dropout_mask", mask, {at::kByte});
-    call.check(mask.numel() * 8 >= training.scores, "dropout_mask must have a bit for each of the ",
-               training.scores, " scores, got ", mask.numel(), " bytes");
-    problem.dropout_mask = mask;
-    seed = arguments.integer("seed");
-    offset = arguments.integer("offset");
-  } else if (problem.keep_prob < 1) {
-    const RandomState state = take_random_state(query.device().index());
-    seed = state.seed;
-    offset = state.offset;
-    problem.dropout_mask = attention_mask(call, query, training.scores, problem.keep_prob, state);
+// The seed and the offset are the caller's if `kSeeded` or with a mask, and else the generator's.
+template <bool kSeeded>
+void fusion_attention(Op& op, Out out, Out max, Out sum, Out unused, Size& seed, Size& offset,
+                      Size& count) {
+  const Training plan(op, kForwardNames);
+  Op::result(out, plan.query.dtype, plan.out_shape());
+  for (Output* each : {&max, &sum}) Op::result(*each, kFloat32, plan.statistics_shape());
+  Op::or_empty(unused, plan.query.dtype);
+  count = plan.score_count();
+  if (kSeeded || plan.dropout_mask.present()) {
+    seed = plan.integer("seed");
+    offset = plan.integer("offset");
+  } else if (plan.keep_prob < 1) {
+    for (const char* name : {"seed", "offset"}) op.no_effect(name, "without dropout_mask");
+    const RandomState state =
+        op.traces() ? RandomState() : take_random_state(plan.query->device().index());
+    seed = op.traces() ? op.unknown(plan.query, /*is_size=*/false) : Size(state.seed);
+    offset = op.traces() ? op.unknown(plan.query, /*is_size=*/false) : Size(state.offset);
   }
+  if (op.traces()) return;
 
+  Problem problem = plan.problem({seed, offset});
   problem.needs_true_max = true;
-  problem.wants_copies = !training.layout.packed();
-  const Result result = forward(problem);
-  const auto [max, sum] = result.copies.max.defined()
-                              ? result.copies
-                              : Statistics{training.statistics->write(result.statistics.max),
-                                           training.statistics->write(result.statistics.sum)};
-  torch::jit::push(*stack, training.layout.restore(result.out), max, sum, query.new_empty({0}),
-                   seed, offset, training.scores);
+  problem.wants_copies = !plan.layout.packed();
+  const StatisticsLayout statistics = plan.statistics(problem);
+  const auto [heads, found, copies] = forward(problem);
+  out = plan.layout.restore(heads);
+  max = copies.max.defined() ? copies.max : statistics.write(found.max);
+  sum = copies.sum.defined() ? copies.sum : statistics.write(found.sum);
 }
 
-void fusion_attention_grad(const c10::OperatorHandle& op, Stack* stack) {
-  const Arguments arguments(op, *stack, kBackwardNames);
-  const at::Tensor query = arguments.tensor("query");
-  Composition call(arguments.op(), "query", query);
-  Training training(call, arguments);
-  Problem& problem = training.problem;
-  if (problem.keep_prob < 1) {
-    problem.dropout_mask =
-        attention_mask(call, query, training.scores, problem.keep_prob,
-                       {.seed = arguments.integer("seed"), .offset = arguments.integer("offset")});
-  }
+void fusion_attention_grad(Op& op, Out dquery, Out dkey, Out dvalue, Out dbias, Out dsink) {
+  const Training plan(op, kBackwardNames);
+  const Arg out = op.tensor("attention_in"), dy = op.tensor("dy"), max = op.tensor("softmax_max"),
+            sum = op.tensor("softmax_sum");
+  for (const Arg* each : {&out, &dy})
+    op.check_tensor(*each, {plan.query.dtype}, {plan.out_shape()});
+  for (const Arg* each : {&max, &sum})
+    op.check_tensor(*each, {kFloat32}, {plan.statistics_shape()});
+  const auto like = [](Out grad, In input) { Op::result(grad, input.dtype, input.shape); };
+  like(dquery, plan.query);
+  like(dkey, plan.key);
+  like(dvalue, plan.value);
+  like(dbias, plan.bias);
+  like(dsink, plan.sink);
+  Op::or_empty(dsink, kFloat32);
+  if (op.traces()) return;
 
-  const auto like_out = [&](std::string_view name) {
-    call.expect(name, arguments.tensor(name), {query.scalar_type()});
-    at::Tensor heads =
-        training.layout.view(call, name, arguments.tensor(name), problem.query.size(1));
-    call.check(heads.sizes().slice(0, 3) == problem.query.sizes().slice(0, 3) &&
-                   heads.size(3) == problem.value.size(3),
-               name, " must have the shape of the attention's output, got ",
-               arguments.tensor(name).sizes(), " for a query of shape ", query.sizes());
-    return heads;
-  };
-  const auto statistic = [&](std::string_view name) {
-    return training.statistics->read(call, arguments, name, problem);
-  };
-  const Gradients grads =
-      backward(problem, like_out("attention_in"),
-               {statistic("softmax_max"), statistic("softmax_sum")}, like_out("dy"));
-  torch::jit::push(*stack, training.layout.restore(grads.query), training.layout.restore(grads.key),
-                   training.layout.restore(grads.value),
-                   grads.bias.defined() ? grads.bias.contiguous() : grads.bias,
-                   grads.sink.defined() ? grads.sink : query.new_empty({0}, at::kFloat));
+  const Problem problem = plan.problem({plan.integer("seed"), plan.integer("offset")});
+  const StatisticsLayout statistics = plan.statistics(problem);
+  const Gradients grads = backward(problem, plan.layout.view(*out, plan.queries[1]),
+                                   {statistics.read(*max), statistics.read(*sum)},
+                                   plan.layout.view(*dy, plan.queries[1]));
+  dquery = plan.layout.restore(grads.query);
+  dkey = plan.layout.restore(grads.key);
+  dvalue = plan.layout.restore(grads.value);
+  dbias = grads.bias;
+  dsink = grads.sink;
 }
 
-// Calls an operator with what `value_of` gives for each argument's name, or else with its default.
-template <class Lookup>
-Stack call_by_name(const char* name, const Lookup& value_of) {
-  const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
-  Stack stack;
-  for (const c10::Argument& argument : op.schema().arguments()) {
-    const c10::IValue value = value_of(argument.name());
-    stack.push_back(value.isNone() ? argument.default_value().value_or(value) : value);
+template <int64_t kTimes>
+int64_t fusion_flops(const Arguments& given) {
+  const Tensor key = given.tensor("key");
+  if (const size_t axis = given["input_layout"].toStringView().find_first_of("Ss");
+      axis != std::string_view::npos) {
+    return kTimes * attention_flops(given, key.size(static_cast<int64_t>(axis)));
   }
-  op.callBoxed(stack);
-  return stack;
-}
-
-class FusionAttention : public torch::autograd::Function<FusionAttention> {
- public:
-  using Context = torch::autograd::AutogradContext;
-  using Tensors = torch::autograd::variable_list;
-
-  // The first five have gradients. `results` receives the operator's own, the integers included.
-  static Tensors forward(Context* context, const at::Tensor& query, const at::Tensor& key,
-                         const at::Tensor& value, const MaybeTensor& pse, const MaybeTensor& sink,
-                         const Arguments* arguments, Stack* results) {
-    const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    *results = call_by_name("npu::npu_fusion_attention",
-                            [&](std::string_view name) { return (*arguments)[name]; });
-    Tensors outputs;
-    for (int i = 0; i < 4; ++i) outputs.push_back(std::move((*results)[i]).toTensor());
-
-    context->save_for_backward({query, key, value, given(pse), given(sink),
-                                arguments->tensor("atten_mask"), outputs[0], outputs[1],
-                                outputs[2]});
-    for (const char* name : kSavedSettings) context->saved_data[name] = (*arguments)[name];
-    context->saved_data["scale_value"] = (*arguments)["scale"];
-    context->saved_data["seed"] = (*results)[4];
-    context->saved_data["offset"] = (*results)[5];
-    context->mark_non_differentiable({outputs[1], outputs[2], outputs[3]});
-    context->set_materialize_grads(false);
-    return outputs;
-  }
-
-  static Tensors backward(Context* context, const Tensors& grads) {
-    if (!grads[0].defined()) return Tensors(7);
-    const Tensors saved = context->get_saved_variables();
-    auto values = context->saved_data;
-    values["dy"] = grads[0];
-    for (size_t i = 0; i < saved.size(); ++i) {
-      if (saved[i].defined()) values[kSavedTensors[i]] = saved[i];
-    }
-    const Stack results = call_by_name("npu::npu_fusion_attention_grad",
-                                       [&](const std::string& name) { return values[name]; });
-    Tensors inputs(7);
-    for (size_t i = 0; i < results.size(); ++i) {
-      if (saved[i].defined()) inputs[i] = results[i].toTensor();
-    }
-    return inputs;
-  }
-
- private:
-  static constexpr std::array kSavedTensors{"query",        "key",         "value",
-                                            "pse",          "sink",        "atten_mask",
-                                            "attention_in", "softmax_max", "softmax_sum"};
-  static constexpr std::array kSavedSettings{"head_num",         "input_layout", "keep_prob",
-                                             "pre_tockens",      "next_tockens", "actual_seq_qlen",
-                                             "actual_seq_kvlen", "sparse_mode",  "softmax_layout"};
-};
-
-void fusion_attention_autograd(const c10::OperatorHandle& op, Stack* stack) {
-  const Arguments arguments(op, *stack);
-  const auto optional = [&](std::string_view name) {
-    return arguments.tensor(name).defined() ? MaybeTensor(arguments.tensor(name)) : std::nullopt;
-  };
-  const auto required = [&](std::string_view name) {
-    if (!optional(name)) npu_device_of(arguments.op(), name, {});
-    return arguments.tensor(name);
-  };
-  if (optional("pse") && optional("pse")->requires_grad() && at::GradMode::is_enabled()) {
-    refuse(rules::kAttentionBiasGradient, concat(arguments.op(), ": pse requires grad"));
-  }
-  Stack results;
-  const auto outputs =
-      FusionAttention::apply(required("query"), required("key"), required("value"), optional("pse"),
-                             optional("sink"), &arguments, &results);
-  std::ranges::copy(outputs, results.begin());
-  stack->insert(stack->end(), results.begin(), results.end());
+  const int64_t sequences = std::ssize(given["actual_seq_kvlen"].toListRef());
+  return kTimes * (attention_flops(given, key.size(0)) / std::max<int64_t>(sequences, 1));
 }
 
 // The _v3 operators have the sequence lengths, the seed and the offset in tensors.
-Stack call_without_tensors(const char* op, const Arguments& arguments) {
-  return call_by_name(op, [&](std::string_view name) -> c10::IValue {
-    const c10::IValue& value = arguments[name];
+torch::jit::Stack call_without_tensors(Op& op, const Operator& target) {
+  return target.by_name([&](std::string_view name) -> c10::IValue {
     const bool is_list = name.starts_with("actual_seq_");
-    if (!value.isTensor() || !(is_list || name == "seed" || name == "offset")) return value;
-    const at::Tensor& tensor = value.toTensor();
-    if (!c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/false)) {
-      throw Error(ErrorDomain::kOps, ErrorCode::kType,
-                  concat(arguments.op(), ": ", name, " must hold integers, got ", tensor.dtype()));
-    }
-    if (!is_list) return tensor.item<int64_t>();
+    if (!op.arguments().given(name) || !(is_list || name == "seed" || name == "offset"))
+      return op.arguments()[name];
+    const Arg numbers = op.tensor(name);
+    op.check_tensor(numbers, kIndices);
+    if (!is_list) return numbers->item<int64_t>();
     std::vector<int64_t> ends;
-    for (const at::Tensor& end : tensor.cpu().flatten().unbind())
-      ends.push_back(end.item<int64_t>());
+    for (const Tensor& end : numbers->cpu().flatten().unbind()) ends.push_back(end.item<int64_t>());
     return ends;
   });
 }
 
-void fusion_attention_v3(const c10::OperatorHandle& op, Stack* stack) {
-  const Arguments arguments(op, *stack);
-  const Stack results = call_without_tensors("npu::npu_fusion_attention", arguments);
-  const auto on_cpu = [&](const c10::IValue& number) {
-    return results[0].toTensor().new_full({1}, number.toScalar(),
-                                          at::dtype(at::kLong).device(at::kCPU));
-  };
-  stack->insert(stack->end(), results.begin(), results.begin() + 4);
-  torch::jit::push(*stack, on_cpu(results[4]), on_cpu(results[5]));
-}
+#define ANYNPU_FORWARD_ARGUMENTS(lengths)                                                         \
+  "(Tensor query, Tensor key, Tensor value, int head_num, str input_layout, Tensor? pse=None, "   \
+  "Tensor? padding_mask=None, Tensor? atten_mask=None, float scale=1., float keep_prob=1., int "  \
+  "pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0, int[]? "             \
+  "prefix=None, " lengths " actual_seq_qlen=None, " lengths                                       \
+  " actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False, str " \
+  "softmax_layout=\"\", Tensor? sink=None"
+#define ANYNPU_BACKWARD_ARGUMENTS(state, lengths)                                                 \
+  "(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num, str input_layout, *, "       \
+  "Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, Tensor? "                \
+  "softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None, Tensor? "                 \
+  "attention_in=None, float scale_value=1., float keep_prob=1., int pre_tockens=2147483647, int " \
+  "next_tockens=2147483647, int inner_precise=0, " state ", int[]? prefix=None, " lengths         \
+  " actual_seq_qlen=None, " lengths                                                               \
+  " actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False, str " \
+  "softmax_layout=\"\", Tensor? sink=None"
 
-void fusion_attention_grad_v3(const c10::OperatorHandle& op, Stack* stack) {
-  const Stack results =
-      call_without_tensors("npu::npu_fusion_attention_grad", Arguments(op, *stack));
-  stack->insert(stack->end(), results.begin(), results.end());
+constexpr const char* kForward = ANYNPU_FORWARD_ARGUMENTS("int[]?") ", Tensor? dropout_mask=None, SymInt seed=0, SymInt offset=0) -> (Tensor, Tensor, Tensor, Tensor, SymInt, SymInt, SymInt)";
+constexpr const char* kBackward =
+    ANYNPU_BACKWARD_ARGUMENTS("SymInt seed=0, SymInt offset=0, SymInt numels=0", "int[]?");
+constexpr const char* kFiveGradients = ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)";
+constexpr std::string_view kForwardHints = "inner_precise gen_mask_parallel sync";
+constexpr std::string_view kBackwardExample =
+    "*(half(n, 2, 4, 16) for _ in range(4)), 2, 'BNSD', softmax_max=full(n, 2, 4, 8), "
+    "softmax_sum=full(n, 2, 4, 8), attention_in=half(n, 2, 4, 16), keep_prob=0.5, "
+    "atten_mask=half(4, 4) > 1";
+
+}  // namespace
+
+const Operator kDropoutGenMask({
+    .schema = "_npu_dropout_gen_mask.Tensor(Tensor self, SymInt[] size, float p, SymInt seed, "
+              "SymInt offset, *, bool? parallel=True, bool? sync=None) -> Tensor",
+    .summary = "The bits that `npu_fusion_attention` drops by. `self` only names the device.",
+    .examples = "half(2), [n, 50], 0.5, 1, 0",
+    .body = gen_mask,
+    .hints = "parallel sync",
+});
+
+const Operator kFusionAttentionGrad({
+    .schema = {"npu_fusion_attention_grad", kBackward, kFiveGradients},
+    .summary = "The gradients of `query`, `key`, `value`, `pse` and `sink`. It drops what `seed` "
+               "and `offset` say.",
+    .examples = kBackwardExample,
+    .body = fusion_attention_grad,
+    .unsupported = "padding_mask",
+    .hints = "softmax_in inner_precise numels gen_mask_parallel sync",
+    .sharding = {"attention"},
+    .flops = fusion_flops<2>,
+});
+
+const Operator kMaskedAttentionGrad(
+    kFusionAttentionGrad,
+    {"anynpu::_fusion_attention_grad", kBackward,
+     ", Tensor? dropout_mask=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"});
+
+namespace {
+
+Tensors fusion_attention_formula(const Saved& s) {
+  if (s.given("pse") && s.tensor("pse").requires_grad())
+    refuse(rules::kAttentionBiasGradient, "npu_fusion_attention: pse requires grad");
+  const auto value_of = [&](std::string_view name) -> c10::IValue {
+    constexpr std::array<std::string_view, 6> kResults{
+        "attention_in", "softmax_max", "softmax_sum", "", "seed", "offset"};
+    if (const auto* result = std::ranges::find(kResults, name); result != kResults.end())
+      return s.result(result - kResults.begin());
+    return name == "dy" ? s.grad() : s[name == "scale_value" ? "scale" : name];
+  };
+  Tensors grads;
+  for (const c10::IValue& grad :
+       (s.given("dropout_mask") ? kMaskedAttentionGrad : kFusionAttentionGrad).by_name(value_of)) {
+    grads.push_back(Arguments::tensor_in(grad));
+  }
+  return grads;
 }
 
 }  // namespace
 
-TORCH_LIBRARY_FRAGMENT(npu, m) {
-  using torch::CppFunction;
-  define(m,
-         "_npu_dropout_gen_mask.Tensor(Tensor self, SymInt[] size, float p, SymInt seed, "
-         "SymInt offset, *, bool? parallel=True, bool? sync=None) -> Tensor",
-         &dropout_gen_mask);
-  define(m,
-         "npu_fusion_attention(Tensor query, Tensor key, Tensor value, int head_num, "
-         "str input_layout, Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, "
-         "float scale=1., float keep_prob=1., int pre_tockens=2147483647, "
-         "int next_tockens=2147483647, int inner_precise=0, int[]? prefix=None, "
-         "int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None, int sparse_mode=0, "
-         "bool gen_mask_parallel=True, bool sync=False, str softmax_layout=\"\", "
-         "Tensor? sink=None, Tensor? dropout_mask=None, SymInt seed=0, SymInt offset=0) "
-         "-> (Tensor, Tensor, Tensor, Tensor, SymInt, SymInt, SymInt)",
-         CppFunction::makeFromBoxedFunction<&fusion_attention>());
-  m.impl("npu_fusion_attention", c10::DispatchKey::Autograd,
-         CppFunction::makeFromBoxedFunction<&fusion_attention_autograd>());
-  define(
-      m,
-      "npu_fusion_attention_grad(Tensor query, Tensor key, Tensor value, Tensor dy, "
-      "int head_num, str input_layout, *, Tensor? pse=None, Tensor? padding_mask=None, "
-      "Tensor? atten_mask=None, Tensor? softmax_max=None, Tensor? softmax_sum=None, "
-      "Tensor? softmax_in=None, Tensor? attention_in=None, float scale_value=1., "
-      "float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647, "
-      "int inner_precise=0, SymInt seed=0, SymInt offset=0, SymInt numels=0, "
-      "int[]? prefix=None, int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None, "
-      "int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False, str softmax_layout=\"\", "
-      "Tensor? sink=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-      CppFunction::makeFromBoxedFunction<&fusion_attention_grad>());
+const Operator kFusionAttention({
+    .schema = {"npu_fusion_attention", kForward},
+    .summary = "Attention for training. Returns the output, `softmax_max`, `softmax_sum`, an empty "
+               "tensor, and dropout's seed, offset and count.",
+    .examples = "*(half(n, 2, 4, 16) for _ in 'qkv'), 2, 'BNSD', atten_mask=half(4, 4) > 1\n"
+                "*(full(4, n, 32) for _ in 'qkv'), 2, 'SBH', keep_prob=0.5, pse=full(1, 2, 4, 4), "
+                "sink=full(2)\n"
+                "*(half(n, 2, 16) for _ in 'qkv'), 2, 'TND', actual_seq_qlen=[n // 2, n], "
+                "actual_seq_kvlen=[n // 2, n]",
+    .body = fusion_attention<false>,
+    .unsupported = "padding_mask",
+    .hints = kForwardHints,
+    .gradient = {.inputs = "query key value pse sink",
+                 .saves = "query key value pse sink atten_mask dropout_mask 0 1 2",
+                 .formula = fusion_attention_formula},
+    .sharding = {"attention"},
+    .flops = fusion_flops<1>,
+    .seeded_form = "_seeded_fusion_attention",
+});
 
-  m.def(
-      "npu_fusion_attention_v3(Tensor query, Tensor key, Tensor value, int head_num, "
-      "str input_layout, Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, "
-      "float scale=1., float keep_prob=1., int pre_tockens=2147483647, "
-      "int next_tockens=2147483647, int inner_precise=0, int[]? prefix=None, "
-      "Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None, int sparse_mode=0, "
-      "bool gen_mask_parallel=True, bool sync=False, str softmax_layout=\"\", Tensor? sink=None) "
-      "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
-      CppFunction::makeFromBoxedFunction<&fusion_attention_v3>());
-  m.def(
-      "npu_fusion_attention_grad_v3(Tensor query, Tensor key, Tensor value, Tensor dy, "
-      "int head_num, str input_layout, *, Tensor? pse=None, Tensor? padding_mask=None, "
-      "Tensor? atten_mask=None, Tensor? softmax_max=None, Tensor? softmax_sum=None, "
-      "Tensor? softmax_in=None, Tensor? attention_in=None, float scale_value=1., "
-      "float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647, "
-      "int inner_precise=0, Tensor? seed=None, Tensor? offset=None, int[]? prefix=None, "
-      "Tensor? actual_seq_qlen=None, Tensor? actual_seq_kvlen=None, int sparse_mode=0, "
-      "bool gen_mask_parallel=True, bool sync=False, str softmax_layout=\"\", Tensor? sink=None) "
-      "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-      CppFunction::makeFromBoxedFunction<&fusion_attention_grad_v3>());
-}
+const Operator kSeededFusionAttention({
+    .schema = {"anynpu::_seeded_fusion_attention", kForward},
+    .examples = "*(half(n, 2, 4, 16) for _ in 'qkv'), 2, 'BNSD', keep_prob=0.5, seed=3",
+    .body = fusion_attention<true>,
+    .unsupported = "padding_mask",
+    .hints = kForwardHints,
+    .flops = fusion_flops<1>,
+});
+
+const Operator kFusionAttentionV3({
+    .schema = {"npu_fusion_attention_v3", ANYNPU_FORWARD_ARGUMENTS("Tensor?"),
+               ") -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"},
+    .summary = "`npu_fusion_attention` with the lengths, the seed and the offset in tensors.",
+    .examples = "*(half(n, 2, 4, 16) for _ in 'qkv'), 2, 'BNSD'",
+    .body =
+        +[](Op& op, Out out, Out max, Out sum, Out unused, Out seed, Out offset) {
+          const torch::jit::Stack results = call_without_tensors(op, kFusionAttention);
+          for (size_t i = 0; Output* each : {&out, &max, &sum, &unused})
+            *each = results[i++].toTensor();
+          for (size_t i = 4; Output* each : {&seed, &offset})
+            *each =
+                out->new_full({1}, results[i++].toScalar(), at::dtype(at::kLong).device(at::kCPU));
+        },
+    .form = Form::kComposite,
+    .on_cpu = "actual_seq_qlen actual_seq_kvlen",
+    .unsupported = "padding_mask",
+    .hints = kForwardHints,
+});
+
+const Operator kFusionAttentionGradV3({
+    .schema = {"npu_fusion_attention_grad_v3",
+               ANYNPU_BACKWARD_ARGUMENTS("Tensor? seed=None, Tensor? offset=None", "Tensor?"),
+               kFiveGradients},
+    .summary = "`npu_fusion_attention_grad` with the lengths, the seed and the offset in tensors.",
+    .examples = kBackwardExample,
+    .body =
+        +[](Op& op, Out dquery, Out dkey, Out dvalue, Out dbias, Out dsink) {
+          const torch::jit::Stack results = call_without_tensors(op, kFusionAttentionGrad);
+          for (size_t i = 0; Output* each : {&dquery, &dkey, &dvalue, &dbias, &dsink})
+            *each = Arguments::tensor_in(results[i++]);
+        },
+    .form = Form::kComposite,
+    .on_cpu = "seed offset actual_seq_qlen actual_seq_kvlen",
+    .unsupported = "padding_mask",
+    .hints = "softmax_in inner_precise gen_mask_parallel sync",
+});
 
 }  // namespace anynpu::backend::attention

@@ -1,93 +1,127 @@
+// Token permutation by a [tokens, experts] map.
+
 #include "ops/moe/routing_map.h"
-#include "torch/npu_ops/define.h"
-#include "torch/npu_ops/moe/moe.h"
-#include "torch/npu_ops/torch_call.h"
+
+#include "torch/npu_ops/core/record.h"
 
 namespace anynpu::backend::moe {
 namespace {
 
-Tensors3 permute_with_map(const Tensor& tokens, const Tensor& routing_map, const MaybeTensor& probs,
-                          MaybeInt num_out_tokens, bool drop_and_pad) {
-  TorchCall call("npu_moe_token_permute_with_routing_map", "tokens", tokens);
-  ops::Tensor permuted;
-  ops::Tensor permuted_probs;
-  ops::Tensor sorted_indices;
-  ops::moe_token_permute_with_routing_map(
-      call, call.input("tokens", tokens), call.input("routing_map", routing_map),
-      call.input("probs", probs), num_out_tokens.value_or(tokens.dim() > 0 ? tokens.size(0) : 0),
-      drop_and_pad, permuted, permuted_probs, sorted_indices);
-  return {call.result(permuted), call.result(permuted_probs), call.result(sorted_indices)};
+// Some forms of a call need neither, but they must still be true.
+void check_restored(const Op& op, Ints restore_shape, In map, const ops::Tensor& tokens) {
+  if (map.present() && !map.shape.empty())
+    op.check_tensor(map, {kBool, kInt8}, {{tokens.shape[0], map.shape[-1]}});
+  op.check(restore_shape.empty() || Shape(restore_shape).numel() == tokens.numel(),
+           "restore_shape must be that of the tokens, ", tokens.shape, ", got ",
+           Shape(restore_shape));
 }
 
-Tensors2 permute_with_map_grad(const Tensor& grad, const MaybeTensor& permuted_probs_grad,
-                               const Tensor& sorted_indices, const Tensor& routing_map,
-                               int64_t experts, int64_t tokens, bool drop_and_pad) {
-  TorchCall call("npu_moe_token_permute_with_routing_map_grad", "permuted_token_out_grad", grad);
-  ops::Tensor tokens_grad;
-  ops::Tensor probs_grad;
-  ops::moe_token_permute_with_routing_map_grad(call, call.input("permuted_token_out_grad", grad),
-                                               call.input("probs_grad", permuted_probs_grad),
-                                               call.input("sorted_indices", sorted_indices),
-                                               call.input("routing_map", routing_map), experts,
-                                               tokens, drop_and_pad, tokens_grad, probs_grad);
-  return {call.result(tokens_grad), call.result(probs_grad)};
+void permute_by_map(Op& op, In tokens, In map, In probs, MaybeInt num_out_tokens, bool drop_and_pad,
+                    Out rows, Out row_probs, Out sorted_indices) {
+  op.check_rank(tokens, 2);
+  ops::moe_token_permute_with_routing_map(op, op.dense(tokens), op.dense(map), op.dense(probs),
+                                          num_out_tokens ? Size(*num_out_tokens) : tokens.shape[0],
+                                          drop_and_pad, rows, row_probs, sorted_indices);
 }
 
-Tensors4 unpermute_with_map(const Tensor& permuted_tokens, const Tensor& sorted_indices,
-                            at::IntArrayRef restore_shape, const MaybeTensor& probs,
-                            const MaybeTensor& routing_map, bool drop_and_pad) {
-  TorchCall call("npu_moe_token_unpermute_with_routing_map", "permuted_tokens", permuted_tokens);
-  ops::Tensor tokens;
-  ops::Tensor out_index;
-  ops::Tensor token_ids;
-  ops::Tensor permuted_probs;
-  ops::moe_token_unpermute_with_routing_map(
-      call, call.input("permuted_tokens", permuted_tokens),
-      call.input("sorted_indices", sorted_indices), call.input("routing_map", routing_map),
-      call.input("probs", probs), drop_and_pad, span_of(restore_shape), tokens, out_index,
-      token_ids, permuted_probs);
-  return {call.result(tokens), or_empty(call.result(out_index), sorted_indices, at::kInt),
-          or_empty(call.result(token_ids), sorted_indices, at::kInt), call.result(permuted_probs)};
+void unpermute_by_map(Op& op, In rows, In sorted_indices, Ints restore_shape, In probs, In map,
+                      bool drop_and_pad, Out tokens, Out out_index, Out token_ids, Out row_probs) {
+  ops::moe_token_unpermute_with_routing_map(op, op.dense(rows), op.dense(sorted_indices),
+                                            op.dense(map), op.dense(probs), drop_and_pad,
+                                            restore_shape, tokens, out_index, token_ids, row_probs);
+  check_restored(op, restore_shape, map, tokens);
+  for (Output* each : {&out_index, &token_ids}) Op::or_empty(*each, kInt32);
 }
 
-Tensors2 unpermute_with_map_grad(const Tensor& grad, const Tensor& out_index,
-                                 const Tensor& token_ids, const MaybeTensor& routing_map,
-                                 const MaybeTensor& permuted_tokens, const MaybeTensor& probs,
-                                 bool drop_and_pad, at::IntArrayRef restore_shape) {
-  TorchCall call("npu_moe_token_unpermute_with_routing_map_grad", "unpermuted_tokens_grad", grad);
-  ops::Tensor rows_grad;
-  ops::Tensor probs_grad;
+void unpermute_by_map_grad(Op& op, In grad, In out_index, In token_ids, In map, In rows, In probs,
+                           bool drop_and_pad, Ints restore_shape, Out rows_grad, Out probs_grad) {
+  op.check_rank(grad, 2);
+  check_restored(op, restore_shape, map, grad);
   ops::moe_token_unpermute_with_routing_map_grad(
-      call, call.input("unpermuted_tokens_grad", grad), call.input("out_index", out_index),
-      call.input("permuted_token_id", token_ids), call.input("routing_map", routing_map),
-      call.input("permuted_tokens", permuted_tokens), call.input("probs", probs), drop_and_pad,
-      span_of(restore_shape), rows_grad, probs_grad);
-  return {call.result(rows_grad), call.result(probs_grad)};
+      op, op.dense(grad), op.dense(out_index), op.dense(token_ids), op.dense(map), op.dense(rows),
+      op.dense(probs), drop_and_pad, {}, rows_grad, probs_grad);
 }
+
+constexpr const char* kMapUnpermuteArguments =
+    "(Tensor permuted_tokens, Tensor sorted_indices, int[] restore_shape, *, Tensor? probs=None, "
+    "Tensor? routing_map=None, bool drop_and_pad=False) -> ";
 
 }  // namespace
 
-TORCH_LIBRARY_FRAGMENT(npu, m) {
-  define(
-      m,
-      "npu_moe_token_permute_with_routing_map(Tensor tokens, Tensor routing_map, *, Tensor? "
-      "probs=None, int? num_out_tokens=None, bool drop_and_pad=False) -> (Tensor, Tensor, Tensor)",
-      TORCH_FN(permute_with_map));
-  define(m,
-         "npu_moe_token_permute_with_routing_map_grad(Tensor permuted_token_out_grad, Tensor? "
-         "probs_grad, Tensor sorted_indices, Tensor routing_map, SymInt experts_num, SymInt "
-         "tokens_num, bool drop_and_pad) -> (Tensor, Tensor)",
-         TORCH_FN(permute_with_map_grad));
-  define(m,
-         "_npu_moe_token_unpermute_with_routing_map(Tensor permuted_tokens, Tensor sorted_indices, "
-         "int[] restore_shape, *, Tensor? probs=None, Tensor? routing_map=None, bool "
-         "drop_and_pad=False) -> (Tensor, Tensor, Tensor, Tensor)",
-         TORCH_FN(unpermute_with_map));
-  define(m,
-         "npu_moe_token_unpermute_with_routing_map_grad(Tensor unpermuted_tokens_grad, Tensor "
-         "out_index, Tensor permuted_token_id, Tensor? routing_map, Tensor? permuted_tokens, "
-         "Tensor? probs, bool drop_and_pad, int[] restore_shape) -> (Tensor, Tensor)",
-         TORCH_FN(unpermute_with_map_grad));
-}
+const Operator kMapPermuteGrad({
+    .schema = "npu_moe_token_permute_with_routing_map_grad(Tensor permuted_token_out_grad, Tensor? "
+              "probs_grad, Tensor sorted_indices, Tensor routing_map, SymInt experts_num, SymInt "
+              "tokens_num, bool drop_and_pad) -> (Tensor, Tensor)",
+    .summary = "The gradients of `tokens` and `probs`.",
+    .examples = "full(2 * n, 8), full(2 * n), order(2 * n), chosen(n, 2, 4), 4, n, False",
+    .body = ops::moe_token_permute_with_routing_map_grad,
+});
+
+const Operator kMapPermute({
+    .schema = "npu_moe_token_permute_with_routing_map(Tensor tokens, Tensor routing_map, *, "
+              "Tensor? probs=None, int? num_out_tokens=None, bool drop_and_pad=False) -> (Tensor, "
+              "Tensor, Tensor)",
+    .summary = "Permutes by a `[tokens, experts]` map, dropless or padded to a capacity. Returns "
+               "the rows, their `probs` and `sorted_indices`.",
+    .examples = "full(n, 8), chosen(n, 2, 4), probs=full(n, 4), num_out_tokens=2 * n\nfull(n, 8), "
+                "chosen(n, 2, 4), drop_and_pad=True",
+    .body = permute_by_map,
+    .gradient = {.inputs = "tokens probs",
+                 .results = "0 1",
+                 .saves = "routing_map 0.shape 2",
+                 .formula =
+                     [](const Saved& s) {
+                       const Tensor map = s.tensor("routing_map");
+                       const Tensor rows = s.grad(0).defined()
+                                               ? s.grad(0)
+                                               : s.grad(1).new_zeros_symint(s.result_shape(0));
+                       return kMapPermuteGrad({rows, s.grad(1), s.result(2), map, map.sym_size(1),
+                                               map.sym_size(0), s["drop_and_pad"]});
+                     }},
+});
+
+const Operator kMapUnpermuteGrad({
+    .schema = "npu_moe_token_unpermute_with_routing_map_grad(Tensor unpermuted_tokens_grad, Tensor "
+              "out_index, Tensor permuted_token_id, Tensor? routing_map, Tensor? permuted_tokens, "
+              "Tensor? probs, bool drop_and_pad, int[] restore_shape) -> (Tensor, Tensor)",
+    .summary = "The gradients of `permuted_tokens` and `probs`.",
+    .examples = "full(n, 8), order(2 * n), ints(n, 2 * n), chosen(n, 2, 4), full(2 * n, 8), "
+                "full(n, 4), True, [n, 8]",
+    .body = unpermute_by_map_grad,
+});
+
+const Operator kMapUnpermuteAndIndex({
+    .schema = {"_npu_moe_token_unpermute_with_routing_map", kMapUnpermuteArguments,
+               "(Tensor, Tensor, Tensor, Tensor)"},
+    .summary = "`npu_moe_token_unpermute_with_routing_map`, and the `out_index`, token ids and "
+               "weights of its rows.",
+    .examples = "full(2 * n, 8), order(2 * n), [n, 8], probs=full(n, 4), routing_map=chosen(n, 2, "
+                "4)\nfull(2 * n, 8), ints(n, 2 * n), [n, 8], drop_and_pad=True",
+    .body = unpermute_by_map,
+    .gradient = {.inputs = "permuted_tokens probs",
+                 .saves = "sorted_indices 1 2 probs routing_map?probs permuted_tokens?probs",
+                 .formula =
+                     [](const Saved& s) {
+                       const bool padded = s.given("drop_and_pad");
+                       return kMapUnpermuteGrad(
+                           {s.grad(), padded ? s.result(1) : s["sorted_indices"],
+                            padded ? s.result(2) : s["sorted_indices"], s["routing_map"],
+                            s["permuted_tokens"], s["probs"], padded, c10::IntArrayRef()});
+                     }},
+});
+
+const Operator kMapUnpermute({
+    .schema = {"npu_moe_token_unpermute_with_routing_map", kMapUnpermuteArguments, "Tensor"},
+    .summary = "The inverse of `npu_moe_token_permute_with_routing_map`, with dense `probs`.",
+    .examples =
+        "full(2 * n, 8), order(2 * n), [n, 8], probs=full(n, 4), routing_map=chosen(n, 2, 4)",
+    .body =
+        +[](Op& op, Out tokens) {
+          tokens = kMapUnpermuteAndIndex
+                       .by_name([&](std::string_view name) { return op.arguments()[name]; })[0]
+                       .toTensor();
+        },
+    .form = Form::kComposite,
+});
 
 }  // namespace anynpu::backend::moe

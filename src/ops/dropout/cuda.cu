@@ -1,9 +1,0 @@
-#include "ops/core/for_each.cuh"
-#include "ops/dropout/kernels.h"
-
-namespace anynpu::ops::dropout {
-
-ANYNPU_CUDA_KERNEL(DrawBits, launch_for_each<DrawBits>);
-ANYNPU_CUDA_KERNEL(ReadBits, launch_for_each<ReadBits>);
-
-}  // namespace anynpu::ops::dropout

@@ -1,0 +1,159 @@
+// Keys and values to and from the blocks of a paged cache.
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+
+#include "ops/cache/paged_copy.h"
+#include "torch/device/formats.h"
+#include "torch/npu_ops/cache/rows.h"
+#include "torch/npu_ops/core/indices.h"
+#include "torch/npu_ops/core/record.h"
+
+namespace anynpu::backend::cache {
+
+void copy_rows(Op& op, const Tensor& slots, std::initializer_list<Paged> parts, bool gather) {
+  const auto open = [&](In tensor, bool written) {
+    return written ? op.in_place(tensor, tensor.rank() - 1) : op.strided(tensor, tensor.rank() - 1);
+  };
+  const ops::Tensor indices = op.dense("the slots", slots);
+  ops::PagedCopy copy{
+      .tokens = slots.numel(),
+      .slots = {indices.data, indices.dtype},
+      .gather = gather,
+      .report = op.reporter("a slot must be -1 or within the cache's {bound}, got {value}")};
+  for (size_t i = 0; const Paged& part : parts) {
+    const ops::Strided rows = open(part.rows, gather), cache = open(part.cache, !gather);
+    const int64_t bytes = ops::size_of(part.rows.dtype), width = part.rows.shape.from(1).numel();
+    copy.parts.at(i++) = {.rows = rows.tensor.as<char>(),
+                          .row_stride = rows.strides[0] * bytes,
+                          .row_bytes = width * bytes,
+                          .cache = cache.tensor.as<char>(),
+                          .blocks = part.cache.shape[0],
+                          .block_stride = cache.strides[0] * bytes,
+                          .block_size = part.block_size,
+                          .tile_bytes = (part.tile > 0 ? part.tile : width) * bytes};
+  }
+  op.launch(copy);
+}
+
+namespace {
+
+// Checks [tokens, heads, head size] against a cache of the plain or the tiled form.
+Paged check_part(const Op& op, In rows, In cache, bool tiled) {
+  op.check_rank(rows, 3);
+  op.check_rank(cache, 4);
+  const Size blocks = cache.shape[0], width = rows.shape.from(1).numel();
+  const Paged part{rows, cache, cache.shape[tiled ? 2 : 1], tiled ? tile_of(rows.dtype) : 0};
+  op.check(!tiled || width % part.tile == 0,
+           "for a tiled cache the values of a token must fill tiles of ", part.tile, ", got ",
+           rows);
+  op.check_tensor(cache, {rows.dtype},
+                  {tiled ? Shape{blocks, width / part.tile, part.block_size, part.tile}
+                         : Shape{blocks, part.block_size} + rows.shape.from(1)});
+  return part;
+}
+
+std::array<Paged, 2> check_parts(const Op& op, In key, In value, In key_cache, In value_cache,
+                                 bool tiled) {
+  std::array parts{check_part(op, key, key_cache, tiled),
+                   check_part(op, value, value_cache, tiled)};
+  op.check(key.shape[0] == value.shape[0], "key and value must have as many tokens, got ", key,
+           " and ", value);
+  op.check(key_cache.shape[0] == value_cache.shape[0] && parts[0].block_size == parts[1].block_size,
+           "the caches must have the same blocks, got ", key_cache, " and ", value_cache);
+  return parts;
+}
+
+// A fake tensor has no label, so there the shapes decide.
+bool is_tiled(const Op& op, In key, In key_cache, In value_cache) {
+  if (!op.traces())
+    return is_fractal_nz(format_of(*key_cache)) && is_fractal_nz(format_of(*value_cache));
+  return key.rank() == 3 && key_cache.rank() == 4 && key_cache.shape.from(2) != key.shape.from(1);
+}
+
+void reshape_and_cache(Op& op, In key, In value, In key_cache, In value_cache, In slots) {
+  const auto [keys, values] = check_parts(op, key, value, key_cache, value_cache,
+                                          is_tiled(op, key, key_cache, value_cache));
+  op.check_tensor(slots, {kInt32}, {{key.shape[0]}});
+  if (!op.traces()) copy_rows(op, *slots, {keys, values});
+}
+
+void scatter_kv(Op& op, In key, In value, In key_cache, In value_cache, In slots,
+                MaybeText cache_mode) {
+  const bool tiled =
+      op.check_choice("cache_mode", cache_mode.value_or("Norm"), {"Norm", "PA_NZ"}) == 1;
+  op.check_tensor(value, {key.dtype});
+  const auto [keys, values] = check_parts(op, key, value, key_cache, value_cache, tiled);
+  op.check_tensor(slots, kIndices, {{key.shape[0]}});
+  if (!op.traces()) copy_rows(op, *slots, {keys, values});
+}
+
+void gather_kv(Op& op, In key_cache, In value_cache, In tables, In seq_lens, In key, In value,
+               In seq_offset, bool cumulative) {
+  const auto [keys, values] = check_parts(op, key, value, key_cache, value_cache,
+                                          is_tiled(op, key, key_cache, value_cache));
+  op.check_tensor(tables, kIndices);
+  op.check_rank(tables, 2);
+  const Size items = tables.shape[0];
+  op.check_tensor(seq_lens, kIndices, {{cumulative ? items + 1 : items}});
+  op.check_optional(seq_offset, kIndices, {{items}});
+  if (op.traces() || tables.shape.empty() || keys.block_size == 0) return;
+
+  const int64_t tokens = key.shape[0], columns = tables.shape[1], block_size = keys.block_size;
+  const Tensor lengths =
+      checked_indices(op, cumulative ? seq_lens->diff() : *seq_lens, {.bound = tokens + 1},
+                      "seq_lens must give lengths from 0 to below {bound}, got {value}");
+  const Tensor ends =
+      checked_indices(op, lengths.cumsum(0), {.bound = tokens + 1, .otherwise = tokens},
+                      "seq_lens must add up to fewer than {bound} tokens, got {value}");
+  const Tensor token = at::arange(tokens, ends.options()), spare = token >= ends[-1];
+  const Tensor item = group_of_rows(ends, tokens).to(at::kLong);
+  const Tensor position = token - (ends - lengths).take(item);
+  Tensor column = position.floor_divide(block_size);
+  if (seq_offset.present()) column += seq_offset->floor_divide(block_size).take(item);
+  column = checked_indices(op, column.masked_fill_(spare, 0), {.bound = columns},
+                           "seq_lens and seq_offset must stay within the {bound} columns of "
+                           "block_tables, got column {value}");
+  const Tensor block =
+      checked_indices(op, tables->take(column.add(item, columns)).masked_fill_(spare, -1),
+                      {.low = -1, .bound = key_cache.shape[0]},
+                      "block_tables must name one of the cache's {bound} blocks, got {value}");
+  copy_rows(op, slots_in(block, block_size, position % block_size), {keys, values},
+            /*gather=*/true);
+}
+
+}  // namespace
+
+const Operator kReshapeAndCache({
+    .schema = "atb::_npu_reshape_and_cache(Tensor key, Tensor value, Tensor(a!) key_cache, "
+              "Tensor(b!) value_cache, Tensor slot_indices) -> ()",
+    .summary = "Writes each token's key and value to its slot. The caches are tiled if both have "
+               "the format `FRACTAL_NZ`.",
+    .examples = "half(n, 2, 16), half(n, 2, 16), half(8, 16, 2, 16), half(8, 16, 2, 16), order(n)",
+    .body = reshape_and_cache,
+});
+
+const Operator kScatterKv({
+    .schema = "npu_scatter_pa_kv_cache(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) "
+              "value_cache, Tensor slot_mapping, *, Tensor? compress_lens=None, Tensor? "
+              "compress_seq_offsets=None, Tensor? seq_lens=None, str? cache_mode='PA_NZ') -> ()",
+    .summary = "Writes each token's key and value to its slot. The caches are tiled, unless "
+               "`cache_mode` is `'Norm'` or None.",
+    .examples = "half(n, 2, 16), half(n, 2, 16), half(8, 16, 2, 16), half(8, 16, 2, 16), order(n), "
+                "cache_mode='Norm'",
+    .body = scatter_kv,
+    .unsupported = "compress_lens compress_seq_offsets seq_lens",
+});
+
+const Operator kGatherKv({
+    .schema = "npu_gather_pa_kv_cache(Tensor key_cache, Tensor value_cache, Tensor block_tables, "
+              "Tensor seq_lens, Tensor(a!) key, Tensor(b!) value, *, Tensor? seq_offset=None, bool "
+              "is_seq_lens_cumsum=False) -> ()",
+    .summary =
+        "Fills `key` and `value` from the blocks of each item. Cumulative lengths start with 0.",
+    .examples = "half(8, 16, 2, 16), half(8, 16, 2, 16), ints(8, n, 2), ints(1, n) + 1, half(n, 2, "
+                "16), half(n, 2, 16), seq_offset=ints(1, n)",
+    .body = gather_kv,
+});
+
+}  // namespace anynpu::backend::cache

@@ -1,0 +1,67 @@
+#include "ops/cast/cast.h"
+#include "torch/npu_ops/core/record.h"
+
+namespace anynpu::backend::cast {
+namespace {
+
+const Operator kEncodeHiFloat8({
+    .schema = "anynpu::_encode_hifloat8(Tensor self) -> Tensor",
+    .examples = "half(n, 32)",
+    .body = +[](Op& op, In self,
+                Out codes) { ops::encode_hifloat8(op, op.dense(self), kUInt8, codes); },
+});
+
+const Operator kDecodeHiFloat8({
+    .schema = "anynpu::_decode_hifloat8(Tensor self, ScalarType dtype) -> Tensor",
+    .examples = "ints(100, n, 32).byte(), torch.float16",
+    .body =
+        +[](Op& op, In self, int64_t dtype, Out values) {
+          ops::decode_hifloat8(op, op.dense(self), dtype_named(dtype), values);
+        },
+});
+
+// `input_dtype` says what the bytes of `self` are, where PyTorch has no such dtype.
+void dtype_cast(Op& op, In self, int64_t dtype, MaybeInt input_dtype, Out y) {
+  const DType from = input_dtype ? dtype_named(*input_dtype) : self.dtype, to = dtype_named(dtype);
+  op.check(ops::size_of(to) > 0,
+           "dtype must be hifloat8 or a torch.dtype that Ascend has, got number ", dtype);
+  if (from == kHiFloat8) {
+    op.check(ops::size_of(self.dtype) == 1, "hifloat8 input must have 1-byte elements, got ",
+             self.dtype);
+    const Tensor codes = self->detach().view(at::kByte);
+    if (to != kHiFloat8) op.check_dtype("dtype", to, kFloats);
+    y = to == kHiFloat8 ? codes.clone() : kDecodeHiFloat8({codes, to_scalar_type(to)})[0];
+    return;
+  }
+  op.unsupported("input_dtype", from != self.dtype, "unless it is hifloat8 or the dtype of self");
+  if (to == kHiFloat8) op.check_tensor(self, kFloats);
+  y = to == kHiFloat8 ? kEncodeHiFloat8({self->detach()})[0]
+                      : self->to(to_scalar_type(to), /*non_blocking=*/false, /*copy=*/true);
+}
+
+// `input_dtype` is the forward call's, and stands in for `dtype` if it is given.
+void dtype_cast_grad(Op& op, In grad, int64_t dtype, MaybeInt grad_dtype, MaybeInt input_dtype,
+                     Out dx) {
+  dtype_cast(op, grad, input_dtype.value_or(dtype), grad_dtype, dx);
+}
+
+}  // namespace
+
+const Operator kDTypeCast({
+    .schema = "npu_dtype_cast(Tensor self, int dtype, int? input_dtype=None) -> Tensor",
+    .summary = "Always a new tensor. It also casts to and from [HiFloat8](tensors.md#hifloat8).",
+    .examples = "half(n, 32), torch.float32",
+    .body = dtype_cast,
+    .form = Form::kComposite,
+});
+
+const Operator kDTypeCastGrad({
+    .schema = "npu_dtype_cast_backward(Tensor grad, ScalarType dtype, int? grad_dtype=None, int? "
+              "input_dtype=None) -> Tensor",
+    .summary = "The gradient of `self`.",
+    .examples = "full(n, 32), torch.float16",
+    .body = dtype_cast_grad,
+    .form = Form::kComposite,
+});
+
+}  // namespace anynpu::backend::cast

@@ -1,0 +1,82 @@
+// Choosing each token's experts.
+
+#include "ops/moe/gating.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/where.h>
+
+#include "torch/npu_ops/core/record.h"
+
+namespace anynpu::backend::moe {
+namespace {
+
+void softmax_gate(Op& op, In x, int64_t k, In finished, int64_t renorm, bool output_softmax, Out y,
+                  Out experts, Out softmax) {
+  ops::moe_gating_top_k_softmax_v2(op, op.dense(x), op.dense(finished), k, renorm, output_softmax,
+                                   y, experts, softmax);
+  Op::or_empty(softmax, kFloat32);
+}
+
+// The scores are written whatever `out_flag` says, since the gradient needs them.
+void grouped_gate(Op& op, In x, int64_t k, In bias, int64_t k_group, int64_t group_count,
+                  int64_t select_mode, int64_t renorm, int64_t norm_type, double scale, double eps,
+                  Out y, Out experts, Out scores) {
+  ops::moe_gating_top_k(op, op.dense(x), op.dense(bias), k, k_group, group_count, select_mode,
+                        renorm, norm_type, /*out_flag=*/true, scale, eps, y, experts, scores);
+}
+
+// The choice of experts is constant, so the bias's gradient is zero.
+Tensors grouped_gate_formula(const Saved& s) {
+  const Tensor experts = s.result(1).toTensor().to(at::kLong), scores = s.result(2).toTensor();
+  const Tensor picked = scores.gather(1, experts);
+  const int64_t norm_type = s["norm_type"].toInt();
+
+  Tensor grad = s.grad().to(at::kFloat) * s["routed_scaling_factor"].toDouble();
+  if (norm_type != 0 || s["renorm"].toInt() == 1) {
+    const Tensor total = picked.sum(1, true) + s["eps"].toDouble();
+    grad = (grad - (grad * picked).sum(1, true) / total) / total;
+  }
+  const auto spread = [&](const Tensor& values) {
+    return scores.new_zeros_symint(scores.sym_sizes()).scatter(1, experts, values);
+  };
+  if (norm_type == 0) return {scores * (spread(grad) - (grad * picked).sum(1, true)), {}};
+  if (norm_type == 1) return {spread(grad * picked * (1 - picked)), {}};
+  // With s = sqrt(softplus(x)), sigmoid(x) is 1 - exp(-s * s).
+  return {spread(at::where(picked > 0, grad * (-picked * picked).expm1() / (-2 * picked), 0)), {}};
+}
+
+}  // namespace
+
+const Operator kSoftmaxGate({
+    .schema = "npu_moe_gating_top_k_softmax(Tensor x, Tensor? finished=None, int k=1) -> (Tensor, "
+              "Tensor, Tensor)",
+    .summary = "The `k` largest of `softmax(x)`, their experts, and slot numbers for "
+               "`npu_moe_init_routing`.",
+    .examples = "full(n, 8), arange(n) % 2 == 0, 3",
+    .body = ops::moe_gating_top_k_softmax,
+});
+
+const Operator kSoftmaxGateV2({
+    .schema = "npu_moe_gating_top_k_softmax_v2(Tensor x, *, int k=1, Tensor? finished=None, int? "
+              "renorm=0, bool? output_softmax=False) -> (Tensor, Tensor, Tensor)",
+    .summary = "Softmax and top-k, or with `renorm` top-k and softmax. Returns the weights, the "
+               "experts and, in the first order, the whole softmax if asked.",
+    .examples = "full(n, 8), k=3, output_softmax=True",
+    .body = softmax_gate,
+});
+
+const Operator kGroupedGate({
+    .schema = "npu_moe_gating_top_k(Tensor x, int k, *, Tensor? bias=None, Tensor? input_ids=None, "
+              "Tensor? tid2eid=None, int k_group=1, int group_count=1, int group_select_mode=0, "
+              "int renorm=0, int norm_type=0, bool out_flag=False, float "
+              "routed_scaling_factor=1.0, float eps=1e-20) -> (Tensor, Tensor, Tensor)",
+    .summary = "Top-k within the best groups, by softmax, sigmoid or sqrt(softplus) and a bias. "
+               "Returns the weights, the experts and all scores.",
+    .examples = "full(n, 8), 3\nfull(n, 16), 3, bias=full(16), group_count=4, norm_type=2",
+    .body = grouped_gate,
+    .unsupported = "input_ids tid2eid",
+    .hints = "out_flag",
+    .gradient = {.inputs = "x bias", .saves = "1 2", .formula = grouped_gate_formula},
+});
+
+}  // namespace anynpu::backend::moe

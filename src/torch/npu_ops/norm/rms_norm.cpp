@@ -1,0 +1,55 @@
+#include "ops/norm/rms_norm.h"
+
+#include "torch/npu_ops/core/record.h"
+
+namespace anynpu::backend::norm {
+
+const Operator kRmsNormGrad({
+    .schema = "npu_rms_norm_backward(Tensor dy, Tensor self, Tensor gamma, Tensor rstd) -> "
+              "(Tensor, Tensor)",
+    .summary =
+        "The gradients of `self` and `gamma`. The latter is float32, and the same on every run.",
+    .examples = "half(n, 32), half(n, 32), half(32), full(n, 1)",
+    .body =
+        +[](Op& op, In dy, In self, In gamma, In rstd, Out dx, Out dgamma) {
+          ops::rms_norm_grad(op, op.dense(dy), op.dense(self), op.dense(rstd), op.dense(gamma), dx,
+                             dgamma);
+        },
+    .sharding = {"rows", 1},
+});
+
+const Operator kRmsNorm({
+    .schema = "npu_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
+    .summary = "`self * rstd * gamma` over the last axes, which are those of `gamma`, and `rstd` "
+               "in float32.",
+    .examples = "half(n, 32), half(32)",
+    .body = ops::rms_norm,
+    .gradient = {.inputs = "self gamma",
+                 .saves = "self gamma 1",
+                 .formula =
+                     [](const Saved& s) {
+                       return kRmsNormGrad({s.grad(), s["self"], s["gamma"], s.result(1)});
+                     }},
+    .sharding = {"rows"},
+});
+
+const Operator kGemmaRmsNorm({
+    .schema =
+        "npu_gemma_rms_norm(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
+    .summary = "`npu_rms_norm` with `1 + gamma`.",
+    .examples = "half(n, 32), half(32)",
+    .body = ops::gemma_rms_norm,
+    .sharding = {"rows"},
+});
+
+const Operator kAddRmsNorm({
+    .schema = "npu_add_rms_norm(Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-06) -> "
+              "(Tensor, Tensor, Tensor)",
+    .summary =
+        "`npu_rms_norm` of `x1 + x2`, and that sum, which is rounded before it is normalised.",
+    .examples = "half(n, 32), half(n, 32), half(32)",
+    .body = ops::add_rms_norm,
+    .sharding = {"rows"},
+});
+
+}  // namespace anynpu::backend::norm

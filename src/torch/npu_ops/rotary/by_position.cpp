@@ -1,0 +1,148 @@
+// Rotations by angles that are looked up in a cache.
+
+#include <ATen/ops/cat.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "torch/npu_ops/core/indices.h"
+#include "torch/npu_ops/core/record.h"
+#include "torch/npu_ops/rotary/rotary.h"
+
+namespace anynpu::backend::rotary {
+namespace {
+
+void check_lookup(const Op& op, In positions, In query, In key, In cache, Size tokens,
+                  int64_t head_size) {
+  op.check_tensor(positions, kIndices);
+  op.check_tensor(cache, kFloats);
+  op.check_rank(cache, 2);
+  const Size width = cache.shape[1];
+  op.check(!cache.shape.empty() && width % 2 == 0 && width <= head_size,
+           "cos_sin_cache must have rows of an even width of at most head_size, got shape ",
+           cache.shape, " and head_size ", head_size);
+  op.check_tensor(query, kFloats);
+  for (const Arg* x : {&query, &key}) {
+    op.check_tensor(*x, {query.dtype});
+    const bool fits = x->rank() > 1 && x->shape[-1] % head_size == 0;
+    const auto holds_tokens = [&](int axis) { return x->shape.before(axis).numel() == tokens; };
+    op.check(fits && (holds_tokens(-1) || holds_tokens(-2)), x->name, " must hold heads of size ",
+             head_size, " for each of the ", tokens, " positions, got shape ", x->shape);
+  }
+}
+
+// The rows of the cache that `positions` name, as [*positions.shape, 2, frequencies].
+Tensor look_up_angles(Op& op, const Tensor& positions, const Tensor& cache) {
+  const Tensor rows =
+      checked_indices(op, positions, {.bound = cache.size(0)},
+                      "positions must be within the {bound} rows of cos_sin_cache, got {value}");
+  return cache.index_select(0, rows.flatten())
+      .unflatten(1, {2, cache.size(1) / 2})
+      .unflatten(0, positions.sizes());
+}
+
+// Each frequency takes its angles from one row of positions.
+Tensor merge_sections(const Tensor& angles, Ints sections, bool interleaved) {
+  Tensor merged = angles[0];
+  int64_t begin = sections[0];
+  for (int64_t row = 1; row < angles.size(0); begin += sections[row++]) {
+    const auto section = [&](const Tensor& all) {
+      return interleaved ? all.slice(-1, row, 3 * sections[row], 3)
+                         : all.narrow(-1, begin, sections[row]);
+    };
+    section(merged).copy_(section(angles[row]));
+  }
+  return merged;
+}
+
+// Rotates the start of each head in place. `angles` is [tokens, 2, frequencies].
+void rotate_heads(Op& op, const Tensor& query, const Tensor& key, const Tensor& angles,
+                  int64_t head_size, ops::RotaryMode mode) {
+  const int64_t tokens = angles.size(0), width = 2 * angles.size(2);
+  if (tokens == 0) return;
+  // Both values of a pair get its angle.
+  const int64_t axis = mode == ops::RotaryMode::kHalf ? 2 : 3;
+  const Tensor cast = angles.to(query.scalar_type()).unsqueeze(axis);
+  const Tensor full = at::cat({cast, cast}, axis).reshape({tokens, 2, width});
+  const Arg cos = op.describe("cos", full.narrow(1, 0, 1)),
+            sin = op.describe("sin", full.narrow(1, 1, 1));
+  for (const Tensor& x : {query, key}) {
+    const Tensor heads = x.reshape({tokens, x.numel() / tokens / head_size, head_size});
+    const Arg start = op.describe("the heads", heads.narrow(2, 0, width));
+    ops::rotate_in_place(op, op.in_place(start, 1), angles_for(op, start, cos, sin, mode));
+    op.write_back();
+    if (!heads.is_alias_of(x)) x.copy_(heads.view_as(x));
+  }
+}
+
+void mrope(Op& op, In positions, In query, In key, In cache, int64_t head_size, Ints sections,
+           std::string_view rotary_mode, std::string_view order, Out new_query, Out new_key) {
+  const ops::RotaryMode mode = check_mode(op, rotary_mode);
+  op.check(order == "default" || order == "interleave",
+           "cache_mode only support default or interleave, got '", order, "'");
+  const bool plain = std::ranges::all_of(sections, std::logical_not());
+  op.check_rank(positions, plain ? 1 : 2);
+  op.check_rank(query, 2);
+  op.check_rank(key, 2);
+  op.check(query.shape[0] == positions.shape[-1] && key.shape[0] == positions.shape[-1],
+           "query and key must have a row for each position, got ", query, ", ", key, " and ",
+           positions);
+  check_lookup(op, positions, query, key, cache, positions.shape[-1], head_size);
+  if (!plain) {
+    const Size frequencies = cache.shape[1] / 2;
+    op.check(
+        positions.shape[0] == sections.size() && (sections.size() == 3 || sections.size() == 4),
+        "mrope_section needs an entry for each of 3 or 4 rows of positions, got ", sections.size(),
+        " for ", positions.shape[0], " rows");
+    op.unsupported("cache_mode 'interleave'", order == "interleave" && sections.size() == 4,
+                   "with 4 sections");
+    const auto fits = [&](int64_t size) { return size >= 0 && size <= frequencies; };
+    op.check(std::ranges::all_of(sections, fits) &&
+                 std::reduce(sections.begin(), sections.end()) == frequencies,
+             "mrope_section must add up to half the width of cos_sin_cache, ", frequencies,
+             ", got ", c10::IntArrayRef(sections.data(), sections.size()));
+  }
+  Op::result(new_query, query.dtype, query.shape);
+  Op::result(new_key, key.dtype, key.shape);
+  if (op.traces()) return;
+
+  const Tensor angles = look_up_angles(op, *positions, *cache);
+  new_query = query->clone(c10::MemoryFormat::Contiguous);
+  new_key = key->clone(c10::MemoryFormat::Contiguous);
+  rotate_heads(op, *new_query, *new_key,
+               plain ? angles : merge_sections(angles, sections, order == "interleave"), head_size,
+               mode);
+}
+
+void rotary_embedding(Op& op, In positions, In query, In key, int64_t head_size, In cache,
+                      bool is_neox_style) {
+  op.check_rank(positions, 1, 2);
+  check_lookup(op, positions, query, key, cache, positions.numel(), head_size);
+  if (op.traces()) return;
+
+  rotate_heads(op, *query, *key, look_up_angles(op, positions->flatten(), *cache), head_size,
+               is_neox_style ? ops::RotaryMode::kHalf : ops::RotaryMode::kInterleave);
+}
+
+}  // namespace
+
+const Operator kMrope({
+    .schema = "npu_mrope(Tensor positions, Tensor query, Tensor key, Tensor cos_sin_cache, int "
+              "head_size, *, int[]? mrope_section=None, str? rotary_mode='half', str? "
+              "cache_mode='default') -> (Tensor, Tensor)",
+    .summary = "Rotates by the rows of `cos_sin_cache` that `positions` name: with "
+               "`mrope_section`, one row of positions for each section of the frequencies.",
+    .examples = "arange(n), half(n, 32), half(n, 16), half(16, 8), 8\n"
+                "ints(16, 3, n), half(n, 32), half(n, 16), half(16, 8), 8, mrope_section=[2, 1, 1]",
+    .body = mrope,
+});
+
+const Operator kRotaryEmbedding({
+    .schema = "atb::_npu_rotary_embedding(Tensor positions, Tensor(a!) query, Tensor(b!) key, int "
+              "head_size, Tensor cos_sin_cache, bool is_neox_style) -> ()",
+    .summary = "`npu_mrope` without sections, in place.",
+    .examples = "arange(n), half(n, 32), half(n, 16), 8, half(16, 8), True",
+    .body = rotary_embedding,
+});
+
+}  // namespace anynpu::backend::rotary
