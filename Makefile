@@ -24,7 +24,7 @@ ifneq ($(shell command -v ccache),)
   export CMAKE_CUDA_COMPILER_LAUNCHER := ccache
 endif
 
-.PHONY: demo test test-python test-cpp test-install test-clients tsan asan fuzz bench build \
+.PHONY: demo test test-python test-cpp test-install test-clients tsan asan fuzz bench build wheel \
     lint format docs clean
 
 demo: build
@@ -57,6 +57,11 @@ build: $(environment)
 	CMAKE_ARGS="-DANYNPU_WERROR=ON $(CMAKE_ARGS)" $(python) -m pip install --quiet \
 	    --no-build-isolation --no-deps --no-index --force-reinstall $(install_to) \
 	    -Cbuild-dir=build/wheel .
+
+# For every machine with this Python and torch: see docs/install.md.
+wheel: $(environment)
+	CMAKE_ARGS="$(CMAKE_ARGS)" $(python) -m pip wheel --quiet --no-build-isolation --no-deps \
+	    --no-index --wheel-dir dist -Cbuild-dir=build/wheel .
 
 # The C++ tests: as they are, and under each sanitizer.
 tsan: sanitizers := thread
@@ -93,6 +98,7 @@ format: .venv/requirements-lint.txt
 
 docs: build
 	$(python) tools/chip_rules_page.py > docs/chip-rules.md
+	$(python) tools/operators_page.py > docs/operators.md
 	$(python) tools/compatibility_page.py > docs/compatibility.md
 
 clean:
