@@ -13,6 +13,8 @@ from pathlib import Path
 
 from tested_names import look_up, tested_objects
 
+from torch_npu._records import records
+
 STATES = WORKING, HARDWARE_ONLY, MISSING = "Working", "Hardware-only", "Missing"
 UNTESTED = "untested"
 WIDTH = 74
@@ -51,6 +53,7 @@ PACKAGE_FAMILIES = [
     ("Mixed precision", "device.md#mixed-precision", r"^npu\..*(amp|autocast|overflow)"),
     ("Devices and options", "device.md", r"^npu\."),
 ]
+# For the operators that have no record yet.
 OPERATOR_FAMILIES = {
     "moe": "moe|ffn_to|to_ffn|worker|topk_div",
     "collective": "all_gather|all_to_all|alltoall|reduce_scatter|all_reduce",
@@ -73,12 +76,18 @@ OPERATOR_FAMILIES = {
 TITLES = {"moe": "MoE", "quant": "quantisation", "optim": "optimizer", "cast": "cast and format"}
 
 
+@functools.cache
+def operator_families() -> dict[str, str]:
+    return {one.name.partition("::")[2]: one.family for one in records() if one.summary}
+
+
 def family_of(name: str) -> tuple[str, str | None]:
     """Its title, and the page that describes it."""
     for title, page, pattern in PACKAGE_FAMILIES:
         if re.search(pattern, name):
             return title, page
     family = next(key for key, pattern in OPERATOR_FAMILIES.items() if re.search(pattern, name))
+    family = operator_families().get(name, family)
     return f"Operators: {TITLES.get(family, family)}", None
 
 
@@ -105,14 +114,8 @@ def listed_once(names: list[str]) -> list[str]:
     return sorted({ends(name): name for name in sorted(names, key=len, reverse=True)}.values())
 
 
-@functools.cache
-def operator_entries() -> set[str]:
-    pages = (ROOT / "docs").glob("operators.md")
-    return {name for page in pages for name in re.findall(r"(?m)^#+ `?(\w+)`?$", page.read_text())}
-
-
 def cell(name: str) -> str:
-    return f"[`{name}`](operators.md#{name.lower()})" if name in operator_entries() else f"`{name}`"
+    return f"[`{name}`](operators.md#{name.lower()})" if name in operator_families() else f"`{name}`"
 
 
 def print_family(title: str, page: str | None, names: dict[str, list[str]]) -> None:

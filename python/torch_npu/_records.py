@@ -39,3 +39,9 @@ class Record:
 @functools.cache
 def records() -> list[Record]:
     return [Record(**fields) for fields in _C._operators()]
+
+
+@functools.cache
+def record_of(op: OpOverload) -> Record | None:
+    key = op._schema.name, op._schema.overload_name
+    return next((one for one in records() if (one.name, one.overload) == key), None)

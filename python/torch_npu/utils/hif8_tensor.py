@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_npu._dtype_codes import DTYPE_CODES
+from torch_npu._records import record_of
 from torch_npu.utils import _restoring
 from torch_npu.utils._error_code import ErrCode, pta_error
 
@@ -64,11 +65,13 @@ def _keeps_codes(op: Any) -> bool:
 
 
 def _written(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """Also what batch norms and collectives write, which their schemas do not declare."""
+    """Also what batch norms, collectives and our operators write, where schemas do not say so."""
     names = [argument.name for argument in op._schema.arguments]
     given = dict(zip(names, args, strict=False)) | kwargs
     if op.namespace == "c10d":
         return tree_leaves(args[0]) if op._schema.name.endswith("_") else []
+    if record := record_of(op):
+        return tree_leaves([given.get(name) for name in record.writes])
     info = torch._C._SchemaInfo(op._schema)
     info.add_argument_values({name: on for name, on in given.items() if isinstance(on, bool)})
     return tree_leaves([value for name, value in given.items() if info.is_mutable(name)])
@@ -204,10 +207,6 @@ class _HiFloat8Tensor(Tensor):
         plain_args, plain_kwargs = tree_map_only(cls, lambda t: values[id(t)], (args, kwargs))
         result = op(*plain_args, **plain_kwargs)
 
-        # Some of Ascend's schemas hide a write, whose target they return.
-        if op.namespace in ("npu", "atb"):
-            returned = {t.untyped_storage() for t in tree_leaves(result) if isinstance(t, Tensor)}
-            written += [t for key, t in ours.items() if values[key].untyped_storage() in returned]
         for tensor in {id(tensor): tensor for tensor in written}.values():
             codes = _encode(values[id(tensor)])
             if codes.shape != tensor.shape:  # An out= argument that was resized.
