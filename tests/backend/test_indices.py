@@ -46,6 +46,7 @@ WRAPPING = {
     "index_fill": lambda x, i: x.index_fill_(1, i, 7),
     "take": lambda x, i: x[0].take(i),
     "take_along_dim": lambda x, i: x.take_along_dim(i[None], 1),
+    "take_along_dim, out": lambda x, i: torch.take_along_dim(x, i[None], 1, out=x.new_empty(0)),
     "put": lambda x, i: x[0].put_(i, x[1, :3] * 2),
 }
 STRICT = {
@@ -199,6 +200,13 @@ def test_each_replay_of_a_graph_is_checked(name):
     index[1] = 4
     graph.replay()
     assert_close(result.cpu(), CASES[name](matrix(), index.cpu()))
+
+
+@pytest.mark.parametrize("name", ["take_along_dim", "one_hot", "embedding"])
+def test_the_composites_that_we_replace_trace_with_dynamic_shapes(name):
+    compiled = torch.compile(CASES[name], backend="aot_eager", dynamic=True, fullgraph=True)
+    index = torch.tensor([-1 if name in WRAPPING else 1, 0, 2])
+    assert_close(compiled(matrix().npu(), index.npu()).cpu(), CASES[name](matrix(), index))
 
 
 def test_checking_does_not_wait():

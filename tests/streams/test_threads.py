@@ -71,3 +71,10 @@ def test_replays_of_graphs_take_turns_too(stream):
             x.add_(1)
     run_threads(lambda number: graphs[number].replay() if number < 2 else x.add_(1), stream)
     assert x.unique().tolist() == [THREADS * STEPS]
+
+
+def test_compiled_code_takes_turns_too(stream):
+    x, add = torch.zeros(SIZE).npu(), torch.compile(lambda x: x.add_(1), backend="inductor")
+    add(x)
+    run_threads(lambda number: add(x) if number < 2 else x.add_(1), stream)
+    assert x.unique().tolist() == [THREADS * STEPS + 1]

@@ -1,16 +1,17 @@
 // Composite operators whose stock form is wrong for npu. They sit above autograd, so each is
 // registered at the autograd key too.
 
+#include <ATen/ExpandUtils.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/_has_compatible_shallow_copy_type_native.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/embedding_native.h>
 #include <ATen/ops/one_hot_native.h>
+#include <ATen/ops/take_along_dim_native.h>
 #include <ATen/ops/to_native.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
-#include <span>
 #include <string>
 #include <utility>
 
@@ -66,23 +67,42 @@ at::Tensor one_hot(const at::Tensor& self, int64_t num_classes) {
   return at::native::one_hot(self, num_classes);
 }
 
-// The stock form takes any index modulo the size. take() checks it.
-void take_along_dim(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const auto values = std::span(*stack).last(op.schema().arguments().size());
-  const at::Tensor self = values[0].toTensor(), indices = values[1].toTensor();
+at::Tensor broadcast_except(const at::Tensor& tensor, const at::Tensor& other, int64_t dim) {
+  c10::SymDimVector sizes(other.sym_sizes());
+  sizes[dim] = tensor.sym_size(dim);
+  return tensor.expand_symint(at::infer_size_symint(sizes, tensor.sym_sizes()));
+}
+
+// The stock form takes any index modulo the size, and this one has take() check it. Tracers find it
+// in place of their own decomposition, so it must take symbolic sizes.
+at::Tensor take_along_dim(const at::Tensor& self, const at::Tensor& indices,
+                          std::optional<int64_t> axis) {
   const OuterOperator name("aten::take_along_dim");
-  if (!values[2].isNone() && indices.scalar_type() == at::kLong && self.dim() > 0 &&
-      !at::areAnyTensorSubclassLike({self, indices})) {
-    const at::Tensor valid = at::arange(self.size(values[2].toInt()), indices.options());
-    values[1] = valid.take(indices);
+  if (!axis || indices.scalar_type() != at::kLong || self.dim() != indices.dim() ||
+      self.dim() == 0 || self.device() != indices.device()) {
+    return at::native::take_along_dim(self, indices, axis);
   }
-  op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
+  const int64_t dim = c10::maybe_wrap_dim(*axis, self.dim());
+  const c10::Scalar size = self.sym_size(dim);
+  const at::Tensor wrapped = at::areAnyTensorSubclassLike({self, indices})
+                                 ? indices.add(indices.lt(0).mul(size))
+                                 : at::arange(size, indices.options()).take(indices);
+  return broadcast_except(self, wrapped, dim).gather(dim, broadcast_except(wrapped, self, dim));
+}
+
+at::Tensor& take_along_dim_out(const at::Tensor& self, const at::Tensor& indices,
+                               std::optional<int64_t> axis, at::Tensor& out) {
+  const OuterOperator name("aten::take_along_dim");
+  if (axis && indices.scalar_type() == at::kLong && self.dim() > 0 &&
+      !at::areAnyTensorSubclassLike({self, indices})) {
+    at::arange(self.size(*axis), indices.options()).take(indices);
+  }
+  return at::native::take_along_dim_out(self, indices, axis, out);
 }
 
 void register_composites(torch::Library& m) {
-  for (const char* name : {"take_along_dim", "take_along_dim.out"}) {
-    m.impl(name, torch::CppFunction::makeFromBoxedFunction<&take_along_dim>());
-  }
+  m.impl("take_along_dim", TORCH_FN(take_along_dim));
+  m.impl("take_along_dim.out", TORCH_FN(take_along_dim_out));
   m.impl("one_hot", TORCH_FN(one_hot));
   m.impl("_has_compatible_shallow_copy_type", TORCH_FN(has_compatible_shallow_copy_type));
   m.impl("to.dtype", TORCH_FN(to_dtype));
