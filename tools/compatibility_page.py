@@ -115,7 +115,9 @@ def listed_once(names: list[str]) -> list[str]:
 
 
 def cell(name: str) -> str:
-    return f"[`{name}`](operators.md#{name.lower()})" if name in operator_families() else f"`{name}`"
+    return (
+        f"[`{name}`](operators.md#{name.lower()})" if name in operator_families() else f"`{name}`"
+    )
 
 
 def print_family(title: str, page: str | None, names: dict[str, list[str]]) -> None:

@@ -3,8 +3,9 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_library(torch_npu SHARED ${sources})
 target_link_libraries(torch_npu PUBLIC anynpu torch::cpu)
-# Each family of operators has a namespace, so they can share units.
-anynpu_compile_in_units(torch_npu /npu_ops/ npu_ops:26)
+# PyTorch's headers take several seconds in each unit, so there are few.
+anynpu_compile_in_units(torch_npu /npu_ops/ npu_ops:26 "/(forward|aten)/" operators
+                        /distributed/ distributed . device)
 # This is glue: -O2 is as fast as -O3 here, and compiles sooner.
 target_compile_options(torch_npu PRIVATE $<$<CONFIG:Release>:-O2>)
 

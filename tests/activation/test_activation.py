@@ -56,6 +56,13 @@ def test_geglu(dim, approximate, left, dtype):
     compare(lambda x: torch_npu.npu_geglu(x, dim, approximate, left), formula, x, roundings=2)
 
 
+def test_geglu_grad_takes_the_gate():
+    x, dy = randn(3, 8), randn(3, 4)
+    gate = functools.partial(F.gelu, approximate="tanh")
+    exact = torch.func.vjp(lambda x: x[:, :4] * gate(x[:, 4:]), x.double())[1](dy.double())[0]
+    assert_close(on_npu(torch_npu.npu_geglu_grad, dy, x, gate(x[:, 4:])), exact, x.dtype)
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_clipped_swiglu(interleaved, dtype):
@@ -72,22 +79,21 @@ def test_clipped_swiglu(interleaved, dtype):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(
-    ("name", "formula", "options"),
+    ("op", "backward", "formula", "options"),
     [
-        ("fast_gelu", fast_gelu, {}),
-        ("npu_fast_gelu", fast_gelu, {}),
-        ("npu_silu", F.silu, {}),
-        ("npu_gelu", F.gelu, {}),
-        ("npu_gelu", F.gelu, {"approximate": "tanh"}),
+        (torch_npu.fast_gelu, torch_npu.npu_fast_gelu_backward, fast_gelu, {}),
+        (torch_npu.npu_fast_gelu, torch_npu.npu_fast_gelu_backward, fast_gelu, {}),
+        (torch_npu.npu_silu, torch_npu.npu_silu_backward, F.silu, {}),
+        (torch_npu.npu_gelu, torch_npu.npu_gelu_backward, F.gelu, {}),
+        (torch_npu.npu_gelu, torch_npu.npu_gelu_backward, F.gelu, {"approximate": "tanh"}),
     ],
 )
-def test_elementwise(name, formula, options, dtype):
-    op, formula = (functools.partial(f, **options) for f in (getattr(torch_npu, name), formula))
+def test_elementwise(op, backward, formula, options, dtype):
+    op, formula = (functools.partial(f, **options) for f in (op, formula))
     x, dy = randn(2, 33, 5, dtype=dtype).mT
     compare(op, formula, x)
 
-    backward = getattr(torch_npu, f"npu_{name.removeprefix('npu_')}_backward")
-    saved = (x, formula(x)) if name == "npu_silu" else (x,)
+    saved = (x, formula(x)) if formula.func is F.silu else (x,)
     exact = torch.func.vjp(formula, x.double())[1](dy.double())[0]
     assert_close(on_npu(backward, dy, *saved, **options), exact, dtype)
 

@@ -37,6 +37,14 @@ def test_rotary_mul_with_any_layout_and_broadcast(outer, data):
     compare_rotary_mul(x, cos, sin, data.draw(st.sampled_from(MODES)))
 
 
+def test_rotary_mul_backward_fills_all_three_gradients():
+    (dy, x), angles = randn(2, 3, 4, 16), randn(2, 1, 4, 16)
+    exact = torch.func.vjp(rope, x.double(), *angles.double())[1](dy.double())
+    grads = on_npu(torch_npu.npu_rotary_mul_backward, dy, x, *angles)
+    for grad, expected in zip(grads, exact, strict=True):
+        assert_close(grad, expected, x.dtype)
+
+
 def test_rotary_mul_casts_constant_angles_to_the_dtype_of_x():
     cos, sin = randn(2, 1, 4, 16)
     rounded = cos.bfloat16().double(), sin.bfloat16().double()

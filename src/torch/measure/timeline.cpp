@@ -22,7 +22,7 @@ namespace {
 using Stamp = std::atomic<int64_t>;
 
 // Shared with queued tasks, which may outlive the timeline.
-struct Record {
+struct TimedSpan {
   int device = 0;
   c10::StreamId stream = 0;
   Stamp start_ns{0};
@@ -32,15 +32,15 @@ struct Record {
 struct OpenSpan {
   const void* owner = nullptr;
   Stream* stream = nullptr;
-  std::shared_ptr<Record> record;
+  std::shared_ptr<TimedSpan> record;
   std::optional<at::RecordFunction> range;
 };
 
 std::atomic<bool> g_recording{false};
 thread_local OpenSpan* t_open = nullptr;
 
-Guarded<std::vector<std::shared_ptr<Record>>>& records() {
-  static auto* const all = new Guarded<std::vector<std::shared_ptr<Record>>>;
+Guarded<std::vector<std::shared_ptr<TimedSpan>>>& records() {
+  static auto* const all = new Guarded<std::vector<std::shared_ptr<TimedSpan>>>;
   return *all;
 }
 
@@ -49,7 +49,7 @@ int64_t now_ns() {
 }
 
 // Notes when the stream gets to this point.
-void stamp(const OpenSpan& span, Stamp Record::* field) {
+void stamp(const OpenSpan& span, Stamp TimedSpan::* field) {
   HostStream* host = span.stream->as_host();
   if (host == nullptr) return;
   const auto note = [record = span.record, field] { (*record).*field = now_ns(); };
@@ -104,7 +104,7 @@ std::vector<Span> stop_timeline() {
   g_recording = false;
   std::vector<Span> spans;
   const std::scoped_lock lock(records().mutex);
-  for (const std::shared_ptr<Record>& record : std::exchange(records().value, {})) {
+  for (const std::shared_ptr<TimedSpan>& record : std::exchange(records().value, {})) {
     spans.push_back({record->device, record->stream, record->start_ns, record->end_ns});
   }
   return spans;
@@ -117,7 +117,7 @@ void open_span(Stream& stream, const void* owner) {
   span->owner = owner;
   span->stream = &stream;
   span->record =
-      std::make_shared<Record>(stream.device(), current_c10_stream(stream.device()).id());
+      std::make_shared<TimedSpan>(stream.device(), current_c10_stream(stream.device()).id());
   size_t index = 0;
   {
     const std::scoped_lock lock(records().mutex);
@@ -126,7 +126,7 @@ void open_span(Stream& stream, const void* owner) {
   }
   span->range.emplace(at::RecordScope::FUNCTION);
   if (span->range->isActive()) span->range->before(concat("anynpu::span#", index));
-  stamp(*span, &Record::start_ns);
+  stamp(*span, &TimedSpan::start_ns);
   t_open = span.release();
 }
 
@@ -134,7 +134,7 @@ void close_span(const void* owner) noexcept {
   if (t_open == nullptr || t_open->owner != owner) return;
   const std::unique_ptr<OpenSpan> span(std::exchange(t_open, nullptr));
   try {
-    stamp(*span, &Record::end_ns);
+    stamp(*span, &TimedSpan::end_ns);
   } catch (const std::exception&) {
     span->record->start_ns = 0;  // Ctrl-C ended the wait for room in the queue: drop the span.
   }
