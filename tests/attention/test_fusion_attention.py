@@ -399,9 +399,11 @@ def test_cpu_tensors_are_refused():
 
 
 def test_what_only_the_manual_rules_out_is_reported():
-    bias = leaves([torch.ones(1, 4, 9, 9)], "npu")
-    with pytest.warns(UserWarning, match="attention-bias-gradient"):
-        attention(*leaves(operands(), "npu"), 4, "BNSD", *bias)[0].sum().backward()
+    code = """
+        x = torch.ones(1, 1, 16, 16, device="npu", requires_grad=True)
+        torch_npu.npu_fusion_attention(x, x, x, 1, "BNSD", pse=x)[0].sum().backward()
+    """
+    assert "attention-bias-gradient" in run_python(code).stderr
     with pytest.warns(UserWarning, match="attention-size"):
         check_padded(operands(value_size=24))
 

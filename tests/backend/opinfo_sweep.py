@@ -43,6 +43,7 @@ SAMPLES = 3 if ON_GPU else None
 UNLIKE_ON_GPU = {
     # The CPU's samples name the GPU itself, or ask for what only LAPACK has.
     *("to", "linalg.lstsq", "linalg.ldl_factor", "linalg.ldl_factor_ex", "linalg.ldl_solve"),
+    "sparse.mm",  # Only the CPU has its form with `reduce`.
     # They keep other statistics for their backward pass.
     *("native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"),
     # The order of the eigenvalues is open, and so is the rank of a singular matrix.

@@ -35,6 +35,7 @@ class Decode:
         self.query = torch.randn(2, HEADS, SIZE, device="npu").half()
         self.key, self.value = torch.randn(2, 6, BLOCK, HEADS, SIZE, device="npu").half()
         self.table = torch.tensor([[4, 0, 2], [1, 5, 3]], dtype=torch.int32, device="npu")
+        self.lse = torch.empty(1, device="npu").half()
 
     def expected(self, lengths):
         def tokens(cache, item):
@@ -61,7 +62,7 @@ class Decode:
         options |= {"input_layout": "BNSD", "block_table": self.table, "block_size": BLOCK}
         if out is None:
             return operator(*self._operands(), **options)[0]
-        return operator.out(*self._operands(), **options, out=[out.unsqueeze(2), out[0, 0, :1]])[0]
+        return operator.out(*self._operands(), **options, out=[out.unsqueeze(2), self.lse])[0]
 
     def score_v2(self, lengths):
         options = {"num_query_heads": HEADS, "softmax_scale": 0.2, "actual_seq_kvlen": lengths}

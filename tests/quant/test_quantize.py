@@ -180,7 +180,7 @@ ROW = X[0].clone()
         (lambda: int4pack(8 * X.int()), "from -8 to 7, got 8"),
         (lambda: swiglu_quant(X[:, :7]), "must be even"),
         (lambda: swiglu_quant(X.int()), "weight_scale is required"),
-        (lambda: quantize(X, ONE, None, torch.qint8, 0, False), "axis has no effect"),
+        (lambda: quantize(X, ROW, None, torch.qint8, 0, False), "axis has no effect"),
         (lambda: swiglu_quant(X, bias=ROW.int()), "bias is not supported"),
         (lambda: swiglu_quant(X, quant_mode=1, quant_offset=ONE), "quant_offset is not supported"),
         (lambda: swiglu_quant(X, activate_dim=0), "activate_dim is not supported"),

@@ -93,7 +93,7 @@ def test_refusals_change_nothing():
         (lambda: change(x, big, 2**63 - 1), "do not fit"),
         (lambda: change(x, big[6:], 0), "do not fit"),
         (lambda: change(x, x, 0), "share one storage"),
-        (lambda: change(x, big.cpu(), 0), "one npu device"),
+        (lambda: change(x, big.cpu(), 0), "src must be on the npu device"),
     ]:
         with pytest.raises(RuntimeError, match=message):
             call()

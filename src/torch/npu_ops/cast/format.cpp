@@ -47,6 +47,10 @@ void empty_with_format(Op& op, Out y) {
   const Arguments& given = op.arguments();
   const int64_t format = given["acl_format"].toInt();
   check_format(format);
+  const MaybeInt dtype = given["dtype"].toOptional<int64_t>();
+  op.check_between("dtype", dtype.value_or(0), 0,
+                   static_cast<int64_t>(at::ScalarType::Undefined) - 1);
+  op.check(given["layout"].toOptional<int64_t>().value_or(0) == 0, "layout must be strided");
   if (given.given("base_addr_aligned_kb"))
     warn_once("base_addr_aligned_kb", "base_addr_aligned_kb has no effect under anynpu.");
   const std::vector<int64_t> size = given["size"].toIntVector();
