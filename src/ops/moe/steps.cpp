@@ -22,7 +22,7 @@ Tensor scratch_tensor(Call& call, DType dtype, int64_t count) {
 }
 
 Slots checked(const Call& call, Slots slots, int64_t places) {
-  slots.places = places;
+  slots.places = std::min<int64_t>(std::max(places, slots.start + slots.rows), INT32_MAX);
   slots.report = call.reporter("a row index must be -1 or from 0 to below {bound}, got {value}");
   return slots;
 }

@@ -36,9 +36,10 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     for (int i = 0; i < Tile::kSize; ++i) sums[i] += tile[i];
   }
 
+  bool stray = false;
   const int64_t end = slots.first(token + 1);
   for (int64_t first = slots.first(token); first < end; first += kWarpSize) {
-    const LaneSlot slot(slots, combine.weights, token, first + lane_id(), end);
+    const LaneSlot slot(slots, combine.weights, token, first + lane_id(), end, stray);
     if (combine.probs && column == 0 && first + lane_id() < end)
       combine.probs(first + lane_id(), slot.row);
     unsigned live =
@@ -70,6 +71,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   }
   Tile::store(static_cast<T*>(combine.out) + token * combine.width + column, left,
               [&](int i) { return sums[i]; });
+  if (stray) report_strays(slots, token);
 }
 
 template <class Tile, int kBatch, bool kBias = false>

@@ -8,6 +8,15 @@
 
 namespace anynpu::ops::moe {
 
+// A kernel's last step, for a thread that met a stray place. Anywhere else, the report's code would
+// hold back the loads around it.
+__device__ inline void report_strays(const Slots& slots, int64_t token) {
+#pragma unroll 1
+  for (int64_t slot = slots.first(token); slot < slots.first(token + 1); ++slot) {
+    slots.row(token, slot);
+  }
+}
+
 // The lanes of a warp read up to 32 slots of a token at once. They then vote on which are live, so
 // that loops run over those alone, and fetch a slot from its lane.
 struct LaneSlot {
@@ -15,11 +24,12 @@ struct LaneSlot {
   float weight = 1;
 
   __device__ LaneSlot(const Slots& slots, const FloatArray& weights, int64_t token, int64_t slot,
-                      int64_t end) {
+                      int64_t end, bool& stray) {
     if (slot >= end) return;
     const int32_t place = slots.place(token, slot);  // Not used until both loads are under way.
     if (weights) weight = weights[slot];
     row = slots.row_at(place);
+    stray |= slots.is_stray(place);
   }
 
   __device__ int32_t row_of(int lane) const { return __shfl_sync(kAllLanes, row, lane); }

@@ -29,15 +29,17 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   await_earlier_kernels();
   if (token >= slots.tokens) return;
 
+  bool stray = false;
   const int64_t end = slots.first(token + 1);
   for (int64_t first = slots.first(token); first < end; first += kWarpSize) {
-    const LaneSlot slot(slots, {}, token, first + lane_id(), end);
+    const LaneSlot slot(slots, {}, token, first + lane_id(), end, stray);
     unsigned live = __ballot_sync(kAllLanes, slot.row >= 0);
     if (live == 0) continue;
     const Piece piece(spread.tokens, token, spread.row_bytes, warp % pieces);
     if (probs && slot.row >= 0 && warp % pieces == 0) probs(slot.row, first + lane_id());
     while (live != 0) piece.store(spread.out, slot.row_of(pop_lane(live)));
   }
+  if (stray) report_strays(slots, token);
 }
 
 template <class Piece>
@@ -84,7 +86,8 @@ __global__ void __launch_bounds__(kWarpSize)
   const bool early = block < plan.early_blocks;
   if (early) pieces.fetch(buffer, source, has_slot && choice == 0 ? bytes : 0);
   await_earlier_kernels();
-  const int32_t row = has_slot ? slots.row(token, slot) : -1;
+  const int32_t place = has_slot ? slots.place(token, slot) : -1;
+  const int32_t row = slots.row_at(place);
   if (!early) {
     const unsigned live_of_token = __ballot_sync(kAllLanes, row >= 0) >> (lane_id() - choice);
     pieces.fetch(buffer, source, __ffs(static_cast<int>(live_of_token)) - 1 == choice ? bytes : 0);
@@ -94,6 +97,7 @@ __global__ void __launch_bounds__(kWarpSize)
   if (row >= 0)
     bulk_store(static_cast<char*>(spread.out) + row * spread.row_bytes + offset, buffer, bytes,
                plan.evict_first);
+  if (slots.is_stray(place)) slots.report(place, slots.places);
 #endif
 }
 

@@ -24,11 +24,12 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize)
   const int64_t token = block / shares;
   await_earlier_kernels();
 
+  bool stray = false;
   const int64_t end = slots.first(token + 1);
   for (int64_t first = slots.first(token) + block % shares; first < end;
        first += kWarpSize * shares) {
     const int64_t own_slot = first + lane_id() * shares;
-    const LaneSlot slot(slots, spread.weights, token, own_slot, end);
+    const LaneSlot slot(slots, spread.weights, token, own_slot, end, stray);
     const unsigned all_live = __ballot_sync(kAllLanes, slot.row >= 0);
 
     float dot = 0;
@@ -79,6 +80,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize)
     }
     if (first + kWarpSize * shares < end) __syncthreads();
   }
+  if (stray) report_strays(slots, token);
 }
 
 template <class Tile, int kBatch, bool kBias = false>

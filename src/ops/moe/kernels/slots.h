@@ -19,10 +19,10 @@ struct Slots {
   int64_t topk = 1;
   int64_t start = 0;
   int64_t rows = 0;
+  uint32_t places = INT32_MAX;
   bool choice_major = false;  // `dst` is [topk, tokens] rather than [tokens, topk].
-  const int32_t* offsets =
-      nullptr;  // [tokens + 1]. If set, first() of each; `topk` is their mean, rounded down.
-  int64_t places = 0;
+  // [tokens + 1]. If set, first() of each; `topk` is their mean, rounded down.
+  const int32_t* offsets = nullptr;
   Reporter report;
 
   // A token's slots are those from first(token) up to first(token + 1).
@@ -37,13 +37,18 @@ struct Slots {
   // -1 if the tensor does not hold that place.
   ANYNPU_HOST_DEVICE int32_t row_at(int32_t place) const {
     const int64_t row = place - start;
-    if (row >= 0 && row < rows) return static_cast<int32_t>(row);
-    if (place < -1 || place >= places) report(place, places);
-    return -1;
+    return row >= 0 && row < rows ? static_cast<int32_t>(row) : -1;
   }
 
+  ANYNPU_HOST_DEVICE bool is_stray(int32_t place) const {
+    return static_cast<uint32_t>(place) + 1 > places;
+  }
+
+  // Reports a stray place.
   ANYNPU_HOST_DEVICE int32_t row(int64_t token, int64_t slot) const {
-    return row_at(place(token, slot));
+    const int32_t found = place(token, slot);
+    if (is_stray(found)) report(found, places);
+    return row_at(found);
   }
 };
 
