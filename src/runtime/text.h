@@ -21,7 +21,7 @@ class Part {
         print_([](std::ostream& out, const void* it) { out << static_cast<const char*>(it); }) {}
   template <class T>
   Part(const T& value)
-      : value_(&value),
+      : value_(static_cast<const void*>(&value)),
         print_([](std::ostream& out, const void* it) { out << *static_cast<const T*>(it); }) {}
 
   void print(std::ostream& out) const { print_(out, value_); }

@@ -67,8 +67,11 @@ void leave_to_parent() {
     }
   }
   for (const auto& [begin, end] : ranges) {
-    mmap(std::bit_cast<void*>(begin), end - begin, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED,
-         parent->file.descriptor(), offset_of(begin));
+    // Without its own copy, the child would write into its parent's tensors.
+    if (mmap(std::bit_cast<void*>(begin), end - begin, PROT_READ | PROT_WRITE,
+             MAP_PRIVATE | MAP_FIXED, parent->file.descriptor(), offset_of(begin)) == MAP_FAILED) {
+      munmap(std::bit_cast<void*>(begin), end - begin);
+    }
   }
 }
 
@@ -197,10 +200,11 @@ std::shared_ptr<void> open_block(const BlockReference& reference) {
   }
   const uint64_t skipped = reference.address % static_cast<uint64_t>(sysconf(_SC_PAGESIZE));
   const size_t bytes = skipped + reference.bytes;
-  const std::shared_ptr<void> pages(file->map(offset_of(reference.address - skipped), bytes),
-                                    [bytes](void* start) { munmap(start, bytes); });
+  std::shared_ptr<void> pages(file->map(offset_of(reference.address - skipped), bytes),
+                              [bytes](void* start) { munmap(start, bytes); });
   if (!write_ticket(*file, reference.ticket, Ticket::kReceived)) fail_to_share("pwrite");
-  return {pages, static_cast<char*>(pages.get()) + skipped};
+  void* const start = static_cast<char*>(pages.get()) + skipped;
+  return {std::move(pages), start};
 }
 
 void decline_block(const BlockReference& reference) {

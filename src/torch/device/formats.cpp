@@ -99,7 +99,7 @@ std::string key_of(std::string_view name, c10::IntArrayRef numbers) {
 }
 
 // The format that Ascend converts this one from.
-const Format& origin_of(const Format& format) {
+Format origin_of(const Format& format) {
   if (format.padding == Padding::kBase) return format;
   if (format.rank == 5 || format.name == "NDHWC") return find_format(kFormatNcdhw);
   return find_format(format.rank == 4 ? kFormatNchw : kFormatNd);

@@ -137,7 +137,7 @@ TEST(faults_reach_exactly_the_waits_that_depend_on_them) {
     CHECK(throws([&] { awaited.synchronize(); }, concat("got ", *first)));
     seen.insert(behind.begin(), behind.end());
   };
-  std::mt19937 random(0);
+  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): the test must repeat.
   for (int step = 0; step < 3000; ++step) {
     const size_t s = random() % all.size();
     const size_t e = random() % events.size();

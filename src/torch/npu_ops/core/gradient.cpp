@@ -109,7 +109,7 @@ struct NpuOperator : torch::autograd::Function<NpuOperator> {
     state.emplace_back(history->inputs.positions);
     state.emplace_back(history->outputs.positions);
     state.emplace_back(inputs[0].sym_sizes());
-    context->saved_data["call"] = std::move(state);
+    context->saved_data["call"] = state;
     return history->outputs.tensors;
   }
 

@@ -127,13 +127,13 @@ Operator::Operator(const Record& record, const char* file) noexcept : record_(re
 }
 
 Operator::Operator(const Operator& other, Schema schema, std::string_view examples) noexcept
-    : Operator(other.record_, other.file_.data()) {
+    : Operator(other.record_, other.file_) {
   record_.schema = schema;
   if (!examples.empty()) record_.examples = examples;
 }
 
 std::string_view Operator::family() const {
-  const std::string_view folder = file_.substr(0, file_.rfind('/'));
+  const std::string_view file = file_, folder = file.substr(0, file.rfind('/'));
   return folder.substr(folder.rfind('/') + 1);
 }
 

@@ -111,7 +111,7 @@ class ANYNPU_API Operator {
 
  private:
   Record record_;
-  std::string_view file_;
+  const char* file_;
   const Binding* binding_ = nullptr;
 };
 
