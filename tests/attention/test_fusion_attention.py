@@ -173,6 +173,7 @@ def test_without_a_mask_ascend_attends_to_every_key():
 def test_windows_that_hide_nothing_may_come_with_a_causal_mode():
     options = {"atten_mask": compressed(), "pre_tockens": 65536, "next_tockens": 0}
     check_padded(operands(), hidden=band(9, 9, 3), sparse_mode=3, **options)
+    check_padded(operands(rows=1), pre_tockens=65536, next_tockens=0)
 
 
 @pytest.mark.parametrize("place", [(0, 1), (8, 0), (4, 4)])

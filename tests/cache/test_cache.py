@@ -135,14 +135,15 @@ def test_scatter_nd_update(shape, data):
 
 
 @pytest.mark.parametrize("axis", [1, -2, -1])
-@pytest.mark.parametrize("indices", [[3, 0], [[2, 1], [0, 3]]])
+@pytest.mark.parametrize("indices", [[3, 0], [-1, 2], [[2, 1], [0, 3]], [[-1, 1], [1, -1]]])
 def test_scatter_update(indices, axis):
     before = randn(3, 5, 5, 5).half()
     updates = randn(2, 5, 5, 5).half().narrow(axis, 0, 2)
     expected = before.clone()
     for i, index in enumerate(indices):
         item, start = index if isinstance(index, list) else (i, index)
-        expected.narrow(axis, start, 2)[item] = updates[i]
+        if -1 not in (item, start):
+            expected.narrow(axis, start, 2)[item] = updates[i]
     x, *others = to_npu((before, torch.tensor(indices), updates, axis))
     assert torch.equal(torch_npu.scatter_update(x, *others).cpu(), expected)
     assert torch.equal(x.cpu(), before)

@@ -161,9 +161,9 @@ def test_finalize_routing(seed, tokens, topk, width, dtype, mode, skips, biased,
     check(torch_npu.npu_moe_finalize_routing, args, expected)
 
 
-@given(st.lists(st.integers(0, 23), max_size=60), st.integers(1, 24))
+@given(st.lists(st.integers(-1, 24), max_size=60), st.integers(1, 24))
 def test_compute_expert_tokens(ids, experts):
-    ids = [one % experts for one in ids]
+    ids = [min(one, experts) for one in ids]
     expected = torch.tensor([sum(one <= expert for one in ids) for expert in range(experts)]).int()
     check(
         torch_npu.npu_moe_compute_expert_tokens,
@@ -197,3 +197,11 @@ def test_re_routing_by_counts_that_do_not_add_up(counts):
     with pytest.raises(RuntimeError, match=r"npu_moe_re_routing.*expert_token_num_per_rank"):
         torch_npu.npu_moe_re_routing(torch.ones(6, 1).char().npu(), torch.tensor(counts).npu())
         torch.npu.synchronize()
+
+
+def test_finished_tokens_are_routed_nowhere():
+    logits, finished = torch.eye(4).npu(), torch.tensor([False, True, False, True]).npu()
+    experts = torch_npu.npu_moe_gating_top_k_softmax(logits, finished, 1)[1]
+    options = {"expert_num": 4, "expert_tokens_num_flag": True, "expert_tokens_num_type": 1}
+    _, rows, counts, _ = torch_npu.npu_moe_init_routing_v2(logits, experts, **options)
+    assert (rows.tolist(), counts.tolist()) == ([0, -1, 1, -1], [1, 0, 1, 0])

@@ -117,6 +117,30 @@ def test_a_result_that_nothing_uses_may_get_zeros():
     assert torch.equal(x.grad, expected)
 
 
+def test_a_side_result_that_is_only_logged_may_have_an_infinite_derivative():
+    def step(logits):
+        loss, log_prob, *_ = torch_npu.npu_cross_entropy_loss(logits, torch.zeros(2).long().npu())
+        return loss, (log_prob.exp() * log_prob).sum()
+
+    logits = torch.tensor([[0, -torch.inf]] * 2).npu().requires_grad_()
+    torch.utils.checkpoint.checkpoint(step, logits, use_reentrant=True)[0].backward()
+    assert not logits.grad.any()
+
+
+def test_a_cache_keeps_the_history_of_one_step():
+    weight, slot = torch.ones(999, 16).npu().requires_grad_(), torch.zeros(1).int().npu()
+    pool, used = torch.zeros(2, 1, 4, 1, 16).npu(), []
+    caches = pool[0], pool[1]
+    for _ in range(5):
+        key = (torch.ones(1, 999).npu() @ weight).view(1, 1, 16)
+        torch_npu._npu_reshape_and_cache(key, key, *caches, slot)
+        torch_npu._npu_reshape_and_cache(key.detach(), key.detach(), *caches, slot)
+        used.append(torch.npu.memory_allocated())
+    assert used[2] == used[-1]
+    with pytest.raises(RuntimeError, match="not implemented"):
+        torch.autograd.grad(caches[0].sum(), weight)
+
+
 def test_compiled_code_refuses_a_side_result_when_it_is_used():
     x, gamma = torch.randn(4, 8).npu().requires_grad_(), torch.ones(8).npu()
     compiled = torch.compile(lambda x: torch_npu.npu_rms_norm(x, gamma), backend="aot_eager")
@@ -130,6 +154,9 @@ def test_waived_a_side_result_is_a_constant_as_on_ascend():
         x = torch.randn(4, 8).npu().requires_grad_()
         torch_npu.npu_rms_norm(x, torch.ones(8).npu())[1].sum().backward()
         assert not x.grad.any()
+        cache = torch.zeros(4, 8).npu()
+        torch_npu.npu_scatter_nd_update_(cache, torch.arange(4).npu()[:, None], x)
+        assert not cache.requires_grad
     """
     run_python(code, ANYNPU_WAIVE="result-gradient")
 

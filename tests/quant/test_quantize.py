@@ -123,7 +123,9 @@ def test_dequant_swiglu_quant_by_groups(mode, activate_left):
         activate_left=activate_left,
         quant_mode=1,
         swiglu_mode=mode,
-        **({"clamp_limit": 2.0, "glu_alpha": 1.5, "glu_bias": 0.5} if mode else {}),
+        clamp_limit=2.0 if mode else 0.0,
+        glu_alpha=1.5 if mode else 1.0,
+        glu_bias=0.5 if mode else 0.0,
     )
     assert_close(y, F.pad(h / step[:, None], (0, 0, 0, 2)), torch.int8)
     assert_close(scale, F.pad(step, (0, 2)), torch.float32)

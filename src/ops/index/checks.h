@@ -31,17 +31,18 @@ struct CheckRange {
   }
 };
 
-// The values must not decrease, and must be from 0 to `most`.
+// The values must not decrease, and must be from `least` to `most`.
 struct CheckAscending {
   static constexpr std::string_view kName = "CheckAscending";
 
   int64_t count = 0;
   IntArray values;
+  int64_t least = 0;
   int64_t most = 0;
   Reporter report;
 
   ANYNPU_HOST_DEVICE void operator()(int64_t i) const {
-    if (values[i] < (i > 0 ? values[i - 1] : 0) || values[i] > most) report(values[i], most);
+    if (values[i] < (i > 0 ? values[i - 1] : least) || values[i] > most) report(values[i], most);
   }
 };
 

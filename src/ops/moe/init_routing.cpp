@@ -196,7 +196,7 @@ void moe_init_routing_v2(Call& call, const Tensor& x, const Tensor& expert_idx, 
   if (counted) call.output(counts, DType::kInt32, {expert_num});
   if (call.traces()) return;
 
-  if (counted || padded) check_range(call, expert_idx, -1, expert_num, kExpertRule);
+  if (counted || padded) check_range(call, expert_idx, -1, expert_num + 1, kExpertRule);
   auto* dst = expanded_row_idx.as<int32_t>();
   auto* sorted_keys = call.scratch<int32_t>(count);
   const Sort sort = with_scratch(

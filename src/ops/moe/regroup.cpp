@@ -24,8 +24,9 @@ void moe_compute_expert_tokens(Call& call, const Tensor& sorted_experts, int64_t
   call.launch(CheckAscending{
       .count = count,
       .values = ints(sorted_experts),
+      .least = -1,
       .most = num_experts,
-      .report = call.reporter("the experts must be sorted, and from 0 to {bound}, got {value}")});
+      .report = call.reporter("the experts must be sorted, and from -1 to {bound}, got {value}")});
   call.launch(CountBelow{.count = num_experts,
                          .sorted_keys = sorted_experts.as<int32_t>(),
                          .size = count,

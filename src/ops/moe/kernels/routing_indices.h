@@ -31,10 +31,11 @@ struct LocalExperts {
   int64_t first = 0;
   int64_t end = 0;
   int32_t* keys = nullptr;
-  Reporter report;  // Of an id that is neither -1 nor an expert's.
+  Reporter
+      report;  // Of an id that is neither -1, an expert's, nor `end`, as a finished token's is.
 
   ANYNPU_HOST_DEVICE void operator()(int64_t slot) const {
-    if (experts[slot] < -1 || experts[slot] >= end) report(experts[slot], end);
+    if (experts[slot] < -1 || experts[slot] > end) report(experts[slot], end + 1);
     const int64_t key = experts[slot] - first;
     keys[slot] = static_cast<int32_t>(within(key, end - first) ? key : end - first);
   }

@@ -169,10 +169,12 @@ Masking::Masking(const Named& named, int64_t sparse_mode, const Shape& scores)
   if (!mask.present()) {
     op.no_effect("sparse_mode", (sparse_mode == 2 || sparse_mode == 3) && scores[2] > 1,
                  "without atten_mask");
-    for (const char* window : {"pre_tokens", "next_tokens"}) {
-      op.no_effect(named.name(window), has_windows && narrows(named, window, scores[3]),
-                   "without atten_mask");
-    }
+    // A single query is the last token, for which causal attention is full.
+    op.no_effect(named.name("pre_tokens"), has_windows && narrows(named, "pre_tokens", scores[3]),
+                 "without atten_mask");
+    op.no_effect(named.name("next_tokens"),
+                 has_windows && narrows(named, "next_tokens", scores[3]) && scores[2] > 1,
+                 "without atten_mask");
     return;
   }
   op.check_tensor(mask, {kBool, kUInt8, kInt8});

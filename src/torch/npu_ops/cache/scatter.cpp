@@ -63,7 +63,7 @@ void scatter_update(Op& op, In self, In indices, In updates, int64_t axis, Out y
     return at::arange(size, indices->options().dtype(at::kLong));
   };
   const auto checked = [&](const Tensor& values, Size bound, std::string_view rule) {
-    return checked_indices(op, values, {.bound = bound, .otherwise = -1}, rule).view({items, 1, 1});
+    return checked_indices(op, values, {.low = -1, .bound = bound}, rule).view({items, 1, 1});
   };
   const bool pairs = indices.rank() == 2;
   const Tensor item =

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "runtime/capture.h"
+#include "runtime/findings.h"
 #include "runtime/rule_table.h"
 #include "torch/graph/graph.h"
 #include "torch/npu_ops/core/binding.h"
@@ -84,8 +85,9 @@ struct Placed {
 struct History {
   const Derivative& derivative;
   Placed inputs;
-  Placed outputs;  // New tensors, which get their history in place, and then `dirty`.
-  Tensors dirty;   // The bases of written arguments. They are inputs too.
+  Placed outputs;              // New tensors, which get their history in place, and then `dirty`.
+  Tensors dirty;               // The bases of written arguments. They are inputs too.
+  bool fills_buffers = false;  // It has no formula, and none of `dirty` had a history.
   Placed saved;
   c10::impl::GenericList values{c10::AnyType::get()};  // With None for each tensor.
 };
@@ -110,6 +112,7 @@ struct NpuOperator : torch::autograd::Function<NpuOperator> {
     state.emplace_back(history->outputs.positions);
     state.emplace_back(inputs[0].sym_sizes());
     context->saved_data["call"] = state;
+    if (history->fills_buffers) context->saved_data["buffers"] = true;
     return history->outputs.tensors;
   }
 
@@ -158,6 +161,32 @@ struct NpuOperator : torch::autograd::Function<NpuOperator> {
   }
 };
 
+Tensor base_of(const Tensor& tensor) { return tensor.is_view() ? Tensor(tensor._base()) : tensor; }
+
+// A cache or an output buffer, whose history is only there to raise.
+bool is_buffer(const Tensor& base) {
+  const auto* node = dynamic_cast<torch::autograd::CppNode<NpuOperator>*>(base.grad_fn().get());
+  return node != nullptr && node->ctx_.saved_data.count("buffers") != 0 &&
+         !base.key_set().has_any(c10::python_ks);
+}
+
+// A buffer keeps the history of one write. Or else decoding without no_grad() would keep the
+// activations of every step.
+void forget_earlier_writes(const Tensors& written, Placed& inputs) {
+  Tensors buffers;
+  for (const Tensor& tensor : written) {
+    if (is_buffer(base_of(tensor))) buffers.push_back(base_of(tensor));
+  }
+  const auto is_one = [&](const Tensor& input) {
+    return std::ranges::any_of(buffers, [&](const Tensor& b) { return b.is_same(base_of(input)); });
+  };
+  if (std::ranges::all_of(inputs.tensors, is_one)) {
+    inputs = {};
+    return;
+  }
+  for (const Tensor& buffer : buffers) buffer.detach_();
+}
+
 class Recorder final : public c10::OperatorKernel {
  public:
   explicit Recorder(const Binding& binding) : binding_(binding), derivative_(binding) {}
@@ -182,12 +211,15 @@ class Recorder final : public c10::OperatorKernel {
     }
     // The kernel may have seen only what a tensor subclass wraps.
     for (const Tensor& tensor : written.tensors) tensor.unsafeGetTensorImpl()->bump_version();
+    if (!written.tensors.empty()) forget_earlier_writes(written.tensors, inputs);
     if (inputs.tensors.empty()) return;
 
     History history{.derivative = derivative_, .inputs = std::move(inputs)};
     const Values results = std::span(*stack).last(op.schema().returns().size());
     add_results(history, results, written.tensors);
     add_writes(history, written);
+    history.fills_buffers = derivative_.results.empty() && !history.dirty.empty() &&
+                            std::ranges::none_of(history.dirty, tracked);
     if (history.outputs.tensors.empty()) return;
     values.insert(values.end(), results.begin(), results.end());
     save(history, values);
@@ -197,7 +229,7 @@ class Recorder final : public c10::OperatorKernel {
  private:
   // A leaf cannot take a history, nor can its views.
   static Tensor base_with_history(const Tensor& tensor) {
-    Tensor base = tensor.is_view() ? Tensor(tensor._base()) : tensor;
+    Tensor base = base_of(tensor);
     return is_inexact(base) && !(base.requires_grad() && base.is_leaf()) ? base : Tensor();
   }
 
@@ -229,6 +261,7 @@ class Recorder final : public c10::OperatorKernel {
       const Tensor base = base_with_history(written.tensors[i]);
       const auto is_base = [&](const Tensor& other) { return other.is_same(base); };
       if (!base.defined() || std::ranges::any_of(history.dirty, is_base)) continue;
+      if (!base.requires_grad() && !applies(rules::kResultGradient)) continue;
       // Reading a view's history after a write may raise, so its base takes its place.
       for (Tensor& input : history.inputs.tensors) {
         if (input.is_view() && input._base().is_same(base)) input = base;
@@ -271,7 +304,9 @@ void refuse_unless_zeros(Op& op, In values, std::string_view message, std::strin
   if (op.traces()) return;
   zero = values->new_zeros({}, at::kFloat);
   const auto* const* found = std::ranges::find(rules::kAll, rule, &Rule::id);
-  const auto look = [any = values->any(), text = std::string(message), found] {
+  // An unused result's zeros become NaN where they meet an infinite derivative.
+  const Tensor used = rule.empty() ? values->any() : values->abs().gt(0).any();
+  const auto look = [any = used, text = std::string(message), found] {
     if (TorchCall("backward", any).read(any).front() == 0) return;
     if (found == rules::kAll.end()) throw Error(ErrorDomain::kOps, ErrorCode::kNotSupported, text);
     refuse(**found, text);

@@ -32,8 +32,12 @@ void dequant_swiglu_quant(Op& op, In x, In weight_scale, In activation_scale, In
   op.unsupported("quant_offset", quant_mode == 1 && quant_offset.present(), "with quant_mode 1");
   op.check(clamp_limit >= 0, "clamp_limit must not be negative, got ", clamp_limit);
   if (swiglu_mode == 0) {
-    for (const char* name : {"clamp_limit", "glu_alpha", "glu_bias"})
-      op.no_effect(name, "with swiglu_mode 0");
+    // Programs also pass the values that stand for plain SwiGLU.
+    for (const auto& [name, plain] :
+         {std::pair("clamp_limit", 0.0), {"glu_alpha", 1.0}, {"glu_bias", 0.0}}) {
+      const Arguments& args = op.arguments();
+      op.no_effect(name, args.given(name) && args[name].toDouble() != plain, "with swiglu_mode 0");
+    }
   }
   op.check(groups != 0, "group_index must not be empty");
   op.check_optional(group_index, {kInt64}, {{groups}});
