@@ -97,12 +97,28 @@ def test_optimizers_that_count_on_the_device_replay(kind, options):
     assert_close(parameter, on_the_cpu(kind, 8), check_device=False, atol=1e-4, rtol=1e-4)
 
 
-def test_a_compiled_step_is_refused_too():
-    _, optimizer = optimizer_of(optim.Adam)
+def test_a_compiled_step_is_refused_too_if_it_counts_on_the_host():
+    parameter, optimizer = optimizer_of(optim.Adam)
     step = torch.compile(optimizer.step, backend="eager")
     step()
-    with pytest.raises(RuntimeError, match=HOST_STATE):
-        capture(step)
+    if optimizer.state[parameter]["step"].is_cpu:  # Newer compilers move it to the device.
+        with pytest.raises(RuntimeError, match=HOST_STATE):
+            capture(step)
+        return
+    graph, _ = capture(step)
+    for _ in range(7):
+        graph.replay()
+    assert_close(parameter, on_the_cpu(optim.Adam, 8), check_device=False, atol=1e-4, rtol=1e-4)
+
+
+def test_a_compiled_step_is_captured_without_compiling_again():
+    parameter, optimizer = optimizer_of(optim.Adam, capturable=True)
+    step = torch.compile(optimizer.step, backend="eager")
+    step()
+    step()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        capture(step)[0].replay()
+    assert optimizer.state[parameter]["step"].item() == 3
 
 
 def test_a_refusal_that_is_caught_still_ends_the_capture():

@@ -174,7 +174,7 @@ def test_files_describe_the_whole_storage_as_ascend_does(shape, name, view, size
         "npu_format_": name,
     }
     for zipped in (True, False):
-        loaded = torch.load(saved(x, _use_new_zipfile_serialization=zipped))
+        loaded = torch.load(saved(x, _use_new_zipfile_serialization=zipped), weights_only=zipped)
         assert loaded.cpu().equal(x.cpu()) and get_npu_format(loaded) == Format[name]
 
 

@@ -82,7 +82,7 @@ class HostState:
         self._before: dict[Optimizer, _Snapshot] = {}
         self._captured: list[tuple[weakref.ref[Optimizer], _Table, list[_Table]]] = []
         if not _capturing:
-            _undoes.extend(_install())
+            _undoes.append(_install())
         _capturing[graph] = self
 
     def end(self, graph: _C._Graph) -> None:
@@ -145,7 +145,9 @@ _undoes: list[Callable[[], None]] = []
 
 
 def _current() -> HostState | None:
-    graph = None if torch.compiler.is_compiling() else _C._graph_of(current_stream())
+    if torch.compiler.is_compiling() or not _capturing:
+        return None
+    graph = _C._graph_of(current_stream())
     return None if graph is None else _capturing.get(graph)
 
 
@@ -167,21 +169,33 @@ def _refused(method: Callable[..., Any], detail: str) -> Callable[..., Any]:
     return refused
 
 
-def _install() -> list[Callable[[], None]]:
+def _install() -> Callable[[], None]:
     """For as long as any capture lasts."""
-    patch = Patch(
-        "Schedulers and scalers have no hooks, and the optimizers' own check of a capture sees "
-        "those of the cuda engine only."
-    )
+    patch = Patch("Schedulers and scalers have no hooks.")
     for owner, name, detail in (
         (lr_scheduler._enable_get_lr_call, "__enter__", "a scheduler counts its steps on the host"),
         (torch.amp.GradScaler, "_lazy_init_scale_growth_tracker", "a GradScaler makes its scale"),
     ):
         patch.set(owner, **{name: _refused(getattr(owner, name), detail)})
-    checks = [name for name in vars(Optimizer) if name.endswith("_graph_capture_health_check")]
-    patch.set(Optimizer, **dict.fromkeys(checks, lambda _: None))
-    return [
-        patch.undo,
-        register_optimizer_step_pre_hook(_hook(HostState.before_step)).remove,
-        register_optimizer_step_post_hook(_hook(HostState.after_step)).remove,
-    ]
+    return patch.undo
+
+
+def _outside_captures(check: Callable[[Optimizer], None]) -> Callable[[Optimizer], None]:
+    def checked(optimizer: Optimizer) -> None:
+        if not torch.compiler.is_compiling() and not _capturing:
+            check(optimizer)
+
+    return checked
+
+
+# These stay: if they came with a capture, a compiled step would compile again inside it.
+Patch("The optimizers' own check of a capture sees those of the cuda engine only.").set(
+    Optimizer,
+    **{
+        name: _outside_captures(check)
+        for name, check in vars(Optimizer).items()
+        if name.endswith("_graph_capture_health_check")
+    },
+)
+register_optimizer_step_pre_hook(_hook(HostState.before_step))
+register_optimizer_step_post_hook(_hook(HostState.after_step))
