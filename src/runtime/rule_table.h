@@ -103,6 +103,40 @@ inline constexpr Rule kDynamicQuantForm{
     "`npu_dynamic_quant` takes float16 or bfloat16 input, and only the `quant_mode` pertoken.",
     "Cast the input, and bring the values that share a scale to the last axis."};
 
+inline constexpr Rule kQuantDtype{
+    "quant-dtype", kBeforeA2 | kA2 | kA3, RuleBasis::kManual,
+    "Quantisers and quantised products take float8, float4 and HiFloat8 only on the 950.",
+    "Quantise to int8 or int4."};
+
+inline constexpr Rule kQuantForm{
+    "quant-form", kAllFamilies, RuleBasis::kManual,
+    "Each quantiser and quantised product takes only the [dtypes, sizes and "
+    "modes](matmul-and-quantisation.md#limits) that its manual lists.",
+    "Cast, pad or split the arguments."};
+
+inline constexpr Rule kQuantizeAxis{
+    "quantize-axis", kAllFamilies, RuleBasis::kManual,
+    "With `div_mode=False`, `npu_quantize` takes `axis=1`, its default, for the last axis. That "
+    "warns where the scales would fit either axis.",
+    "Pass axis=-1 or -2."};
+
+inline constexpr Rule kScaleLayout{
+    "scale-layout", kAllFamilies, RuleBasis::kKnown,
+    "In `npu_quant_matmul`, a matrix and its scales for blocks are both transposed views, or "
+    "neither is.",
+    "Transpose both after quantising, and do not make one contiguous."};
+
+inline constexpr Rule kWeightFormat{
+    "weight-format", kAllFamilies, RuleBasis::kKnown,
+    "`npu_quant_matmul` takes its weight in a base format or FRACTAL_NZ, and "
+    "`npu_dual_level_quant_matmul` only in FRACTAL_NZ.",
+    "Call npu_format_cast(weight, 29)."};
+
+inline constexpr Rule kNzVector{
+    "nz-vector", k310P | kA2 | kA3, RuleBasis::kKnown,
+    "Matrix products refuse a FRACTAL_NZ weight that has one row or one column.",
+    "Leave that weight in the ND format."};
+
 inline constexpr Rule kMoeEmptyTensor{
     "moe-empty-tensor", kAllFamilies, RuleBasis::kManual,
     "Most MoE operators do not take a tensor without elements, as on a rank that got no tokens.",
@@ -250,6 +284,12 @@ inline constexpr std::array kAll{
     &kRotateMatrixGrad,
     &kLatentAttentionShape,
     &kDynamicQuantForm,
+    &kQuantDtype,
+    &kQuantForm,
+    &kQuantizeAxis,
+    &kScaleLayout,
+    &kWeightFormat,
+    &kNzVector,
     &kMoeEmptyTensor,
     &kMoeWeightDtype,
     &kMatmulSize,

@@ -45,9 +45,7 @@ const char* aclrtGetSocName() {
   return guard_pointer(__func__, [] { return settings().chip.name.c_str(); });
 }
 
-size_t aclDataTypeSize(aclDataType dataType) {
-  return dataType == ACL_FLOAT8_E8M0 ? 1 : ops::size_of(to_dtype(dataType));
-}
+size_t aclDataTypeSize(aclDataType dataType) { return ops::size_of(to_dtype(dataType)); }
 
 aclFloat16 aclFloatToFloat16(float value) { return ops::Float16(value).bits; }
 

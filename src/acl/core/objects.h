@@ -14,8 +14,10 @@
 namespace anynpu::acl {
 
 // DType::kUndefined for a number that is out of its range.
+// A float4 tensor counts single values here, where ours counts pairs.
 constexpr ops::DType to_dtype(aclDataType type) {
-  return type == static_cast<int8_t>(type) ? static_cast<ops::DType>(type) : ops::DType::kUndefined;
+  return 0 <= type && type < ACL_FLOAT4_E2M1 ? static_cast<ops::DType>(type)
+                                             : ops::DType::kUndefined;
 }
 
 // Bytes [begin, end) from a tensor's address.

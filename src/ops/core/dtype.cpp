@@ -28,6 +28,9 @@ std::ostream& operator<<(std::ostream& out, DType dtype) {
     case kHiFloat8: return out << "hifloat8";
     case kFloat8E5M2: return out << "float8_e5m2";
     case kFloat8E4M3: return out << "float8_e4m3fn";
+    case kFloat8E8M0: return out << "float8_e8m0fnu";
+    case kFloat4E2M1: return out << "float4_e2m1fn_x2";
+    case kFloat4E1M2: return out << "float4_e1m2fn_x2";
   }
   return out << "dtype number " << static_cast<int>(dtype);
 }

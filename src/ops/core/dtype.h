@@ -30,6 +30,10 @@ enum class DType : int8_t {
   kHiFloat8 = 34,
   kFloat8E5M2 = 35,
   kFloat8E4M3 = 36,
+  kFloat8E8M0 = 37,  // A power of two: the scale of a microscaling (MX) block.
+  // An element of a tensor is a byte with two of these, the first in its low bits.
+  kFloat4E2M1 = 40,
+  kFloat4E1M2 = 41,
 };
 
 // Bytes per element; 0 for a number that is not listed above.
@@ -41,7 +45,10 @@ constexpr int64_t size_of(DType dtype) {
     case kUInt8:
     case kHiFloat8:
     case kFloat8E5M2:
-    case kFloat8E4M3: return 1;
+    case kFloat8E4M3:
+    case kFloat8E8M0:
+    case kFloat4E2M1:
+    case kFloat4E1M2: return 1;
     case kInt16:
     case kUInt16:
     case kFloat16:
