@@ -259,6 +259,28 @@ inline constexpr Rule kGraphUpdateKey{
     "`NPUGraph.update` silently drops a key that reaches no operator with a handler.",
     "Use the captured operator's name for the argument, or update it through a task group."};
 
+inline constexpr Rule kTritonGrid{
+    "triton-grid", kAllFamilies, RuleBasis::kKnown,
+    "A Triton kernel's grid has at most 65,535 programs.",
+    "Let each program loop over several blocks, or set TRITON_ALL_BLOCKS_PARALLEL=1."};
+
+inline constexpr Rule kTritonBounds{
+    "triton-bounds", kAllFamilies, RuleBasis::kKnown,
+    "A Triton kernel that reaches outside a tensor reads or overwrites other memory, or faults. "
+    "Here the interpreter raises. Where that is waived, it reads zeros and writes nothing.",
+    "Mask the access."};
+
+inline constexpr Rule kTritonBuffer{
+    "triton-buffer", kAllFamilies, RuleBasis::kManual,
+    "A Triton kernel's blocks must fit the on-chip buffer of 192 KiB (256 KiB on the 950), or its "
+    "compiler stops with `ub overflow`. Their size can only be estimated.",
+    "Use smaller blocks, and loop over them."};
+
+inline constexpr Rule kTritonUnsigned{
+    "triton-unsigned", kA2 | kA3, RuleBasis::kManual,
+    "Some operations of Triton kernels lack uint16, uint32 and uint64.",
+    "Pass tensors of a signed type."};
+
 // clang-format off
 inline constexpr std::array kAll{
     &kFloat64Cast,
@@ -308,6 +330,10 @@ inline constexpr std::array kAll{
     &kGraphHostState,
     &kGraphStaleInput,
     &kGraphUpdateKey,
+    &kTritonGrid,
+    &kTritonBounds,
+    &kTritonBuffer,
+    &kTritonUnsigned,
 };
 // clang-format on
 
