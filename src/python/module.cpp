@@ -92,6 +92,8 @@ void bind_setup(py::module_& m) {
   m.def("_npu_setOption", [](const std::map<std::string, std::string>& options) {
     for (const auto& [key, value] : options) backend::set_option(key, value);
   });
+  m.def("_jit_compile_is_on", &backend::jit_compile_is_on);
+  m.def("_compatible_impl_is_asked", &backend::compatible_impl_is_asked);
   m.def("_npu_getOption", [](const std::string& key) -> py::object {
     const std::optional<std::string> value = backend::option(key);
     return value ? py::object(py::bytes(*value)) : py::none();

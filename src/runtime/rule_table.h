@@ -70,6 +70,47 @@ inline constexpr Rule kMaxRank{
     "Kernels, copies included, refuse a tensor of more than 8 dimensions. Views are fine.",
     "Merge or squeeze dimensions before the call."};
 
+inline constexpr Rule kOperatorRank{
+    "operator-rank", kAllFamilies, RuleBasis::kManual,
+    "`matmul` takes at most 6 dimensions, `kron` 4, and `where` and the first input of `isin` 7.",
+    "Merge or squeeze dimensions before the call."};
+
+inline constexpr Rule kPoolDilation{"pool-dilation", kAllFamilies, RuleBasis::kManual,
+                                    "`max_pool1d` and `max_pool2d` take only a dilation of 1.",
+                                    "Take the maximum of torch.nn.functional.unfold's windows."};
+
+inline constexpr Rule kSparseOperator{
+    "sparse-operator", kAllFamilies, RuleBasis::kKnown,
+    "Sparse COO tensors lack most operators that need a kernel of their own, such as matrix "
+    "products, `softmax` and `index_select`. These do not fall back to the CPU.",
+    "Call to_dense() first, or move the tensor to the CPU."};
+
+inline constexpr Rule kContiguousResults{
+    "contiguous-results", kAllFamilies, RuleBasis::kKnown,
+    "A result is contiguous, whatever the strides of the inputs. Only copies, such as `clone`, "
+    "`to` and `empty_like`, keep them.",
+    "Call reshape() in place of view() on a permuted result."};
+
+inline constexpr Rule kGeluTanh{"gelu-tanh", kBeforeA2 | kA2 | kA3, RuleBasis::kKnown,
+                                "`gelu` uses the tanh approximation, whatever `approximate` says.",
+                                "Set TORCH_NPU_USE_COMPATIBLE_IMPL=1, or call torch_npu.npu_gelu."};
+
+inline constexpr Rule kPoolingIndices{
+    "pooling-indices", kAllFamilies, RuleBasis::kKnown,
+    "The indices of `max_pool1d` and `max_pool2d` are an opaque int8 mask, or int32 in compatible "
+    "mode. Those of 3-D max pooling are int32.",
+    "Set TORCH_NPU_USE_COMPATIBLE_IMPL=1, and cast the indices with long()."};
+
+inline constexpr Rule kDropoutMask{"dropout-mask", kAllFamilies, RuleBasis::kKnown,
+                                   "The mask of `native_dropout` is flat, with a bit an element.",
+                                   "Draw a mask with bernoulli_(), and multiply by it."};
+
+inline constexpr Rule kSaturation{
+    "saturation", kBeforeA2 | kA2 | kA3, RuleBasis::kKnown,
+    "Arithmetic gives the largest finite value for an overflow, and 0 for NaN. On A2 and A3 it "
+    "does so only under `INF_NAN_MODE_FORCE_DISABLE=1`.",
+    "Ask torch.npu.get_npu_overflow_flag(), not isinf() or isnan()."};
+
 inline constexpr Rule kUseAfterFork{
     "use-after-fork", kAllFamilies, RuleBasis::kKnown,
     "A forked child cannot use the device once its parent has.",
@@ -288,6 +329,14 @@ inline constexpr std::array kAll{
     &kBFloat16,
     &kFloat8,
     &kMaxRank,
+    &kOperatorRank,
+    &kPoolDilation,
+    &kSparseOperator,
+    &kContiguousResults,
+    &kGeluTanh,
+    &kPoolingIndices,
+    &kDropoutMask,
+    &kSaturation,
     &kChannelsLast,
     &kMissingOperator,
     &kIgnoredArgument,

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torch_npu
-from support import cuda_only
+from support import cuda_only, run_python
 from torch_npu import _warnings
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no effect under anynpu")
@@ -126,3 +126,10 @@ def test_determinism_covers_a_stretch_in_both_passes():
     torch.npu.disable_deterministic_with_backward(inside).sum().backward()
     assert (seen, x.grad.item()) == ([True, True], 6)
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+@pytest.mark.parametrize(("chip", "compiles"), [("310P", True), ("Ascend310B1", False)])
+def test_the_chip_and_the_environment_give_the_defaults(chip, compiles):
+    code = "print(torch.npu.is_jit_compile_false(), torch.npu.are_compatible_impl_enabled())"
+    done = run_python(code, ANYNPU_CHIP=chip, TORCH_NPU_USE_COMPATIBLE_IMPL=1)
+    assert done.stdout.split() == [str(not compiles), "True"]

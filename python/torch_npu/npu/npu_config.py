@@ -87,7 +87,7 @@ def set_compile_mode(jit_compile: bool = False) -> None:
 
 
 def is_jit_compile_false() -> bool:
-    return not _is_on("jitCompile", False)
+    return not _C._jit_compile_is_on()
 
 
 def set_mm_bmm_format_nd(is_nd: bool = True) -> None:
@@ -103,7 +103,7 @@ def use_compatible_impl(is_enable: bool) -> None:
 
 
 def are_compatible_impl_enabled() -> bool:
-    return _is_on("COMPATIBLE_IMPL", False)
+    return _C._compatible_impl_is_asked()
 
 
 class CubeMathType(enum.IntEnum):

@@ -31,6 +31,7 @@ at::Tensor histc(const at::Tensor& self, int64_t bins, const at::Scalar& min,
 void register_host_kernels(torch::Library& aten) {
   register_on_npu(aten, "native_dropout", &native_dropout);
   register_on_npu(aten, "histc", &histc);
+  register_host_products(aten);
   register_host_rnn_cells(aten);
   register_host_batch_norm(aten);
 }

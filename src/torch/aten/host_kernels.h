@@ -8,6 +8,7 @@ namespace anynpu::backend {
 
 void register_host_kernels(torch::Library& aten);
 
+void register_host_products(torch::Library& aten);
 void register_host_rnn_cells(torch::Library& aten);
 void register_host_batch_norm(torch::Library& aten);
 

@@ -4,6 +4,7 @@
 
 #include "runtime/fork.h"
 #include "runtime/settings.h"
+#include "runtime/text.h"
 
 namespace anynpu::backend {
 namespace {
@@ -26,7 +27,21 @@ std::optional<std::string> option(const std::string& key) {
   return found != options().value.end() ? std::optional(found->second) : std::nullopt;
 }
 
-bool jit_compile_is_on() { return option("jitCompile") == "enable"; }
+bool jit_compile_is_on() {
+  const std::optional<std::string> chosen = option("jitCompile");
+  if (chosen == "enable" || chosen == "disable") return chosen == "enable";
+  return (settings().chip.family & (k910A | k310P)) != 0;
+}
+
+bool compatible_impl_is_asked() {
+  static const bool by_variable = environment("TORCH_NPU_USE_COMPATIBLE_IMPL") == "1";
+  const std::optional<std::string> chosen = option("COMPATIBLE_IMPL");
+  return chosen ? *chosen == "enable" : by_variable;
+}
+
+bool compatible_impl_is_on() {
+  return settings().chip.family == k950 || compatible_impl_is_asked();
+}
 
 bool internal_formats_allowed() {
   const Families family = settings().chip.family;
