@@ -230,9 +230,83 @@ inline constexpr Rule kAttentionMaskShape{
 
 inline constexpr Rule kAttentionSize{
     "attention-size", kAllFamilies, RuleBasis::kManual,
-    "Attention takes at most 256 heads of size 768 and 1,048,576 query tokens, and values whose "
-    "heads are no larger than the keys'.",
-    "Split the heads or the sequence over several calls."};
+    "`npu_fusion_attention` takes at most 256 heads of size 768, 1,048,576 tokens and 2,048 packed "
+    "sequences, and values whose heads are no larger than the keys'. `npu_attention_update` takes "
+    "up to 16 parts, with a head size that is a multiple of 8 up to 512.",
+    "Split the heads or the sequences over several calls."};
+
+inline constexpr Rule kAttentionOldChip{
+    "attention-old-chip", kBeforeA2, RuleBasis::kManual,
+    "Before A2, the only fused attention outside ATB is the 310P's `npu_prompt_flash_attention` "
+    "and "
+    "`npu_incre_flash_attention`, for up to 65,535 tokens, without a bias or an int8 output. The "
+    "first also takes no lengths, windows, `sparse_mode` or grouped queries.",
+    "Use scaled_dot_product_attention."};
+
+inline constexpr Rule kPackedAttentionLengths{
+    "packed-attention-lengths", kA2 | kA3, RuleBasis::kKnown,
+    "In the packed layouts of `npu_fused_infer_attention_score`, the last cumulative length must "
+    "equal the tensor's tokens, padding included.",
+    "Slice the padding off, or make it one more sequence."};
+
+inline constexpr Rule kPackedAttentionHeads{
+    "packed-attention-heads", kA2 | kA3, RuleBasis::kManual,
+    "Without rope parts, the packed layouts of `npu_fused_infer_attention_score` take heads of "
+    "size "
+    "64, 128 or 192, the last also with values of 128, and of size 256 from a cache with blocks of "
+    "128 tokens. Other sizes fail on some CANN releases, and those above 256 on all.",
+    "Pad the heads with zeros, or use npu_fusion_attention."};
+
+inline constexpr Rule kInferenceAttentionSize{
+    "inference-attention-size", kBeforeA2 | kA2 | kA3, RuleBasis::kManual,
+    "Inference attention takes at most 256 heads of size 512, 64 for each key head, and 65,536 "
+    "sequences (4,096 packed). It decodes from at most 262,144 keys. For prefill, a head is a "
+    "multiple of 8 values, or of 32 in int8.",
+    "Split the call, or pad the heads with zeros."};
+
+inline constexpr Rule kInferenceAttentionForm{
+    "inference-attention-form", kA2 | kA3, RuleBasis::kManual,
+    "Inference attention takes one mask for all heads, a bias only with padded sequences, and "
+    "bfloat16 sinks only with packed ones. [Its page](attention.md#limits) has the details.",
+    "Use npu_fusion_attention, or another layout."};
+
+inline constexpr Rule kPagedAttentionForm{
+    "paged-attention-form", kA2 | kA3, RuleBasis::kManual,
+    "A paged cache has blocks of a multiple of 16 tokens (32 in int8, 128 for padded prefill) up "
+    "to "
+    "512, or 1,024 with packed sequences or rope parts. A mask or a bias covers every column of "
+    "the block table. [Attention's page](attention.md#limits) has the details.",
+    "Use blocks of 128 tokens, in a cache of shape [blocks, 128, Nkv * D]."};
+
+inline constexpr Rule kLatentAttentionForm{
+    "latent-attention-form", kA2 | kA3, RuleBasis::kManual,
+    "With rope parts, which have 64 values, attention takes heads of size 128, or of 512 with one "
+    "key head, a power of two up to 128 query heads, and up to 16 queries in a sequence.",
+    "Pad the query's heads, or join the rope parts to the query and the key."};
+
+inline constexpr Rule kAttentionQuantForm{
+    "attention-quant-form", kA2 | kA3, RuleBasis::kManual,
+    "Attention reads an int8 cache for up to 16 queries in a padded layout, with scales in the "
+    "query's dtype, or in float32 for each token. [Its page](attention.md#limits) has the details.",
+    "Dequantise the cache, or quantise the output, in a step of its own."};
+
+inline constexpr Rule kAtbAttentionForm{
+    "atb-attention-form", kAllFamilies, RuleBasis::kManual,
+    "`npu_ring_mla` takes heads of 128 + 64 values, a mask of 512 x 512, and sequences with at "
+    "least one query and either no keys or as many. The 310P's compressed masks are 2048 x 2048.",
+    "Use npu_fused_infer_attention_score."};
+
+inline constexpr Rule kMlaPrologForm{
+    "mla-prolog-form", kAllFamilies, RuleBasis::kManual,
+    "The MLA prologues take about DeepSeek's sizes, and their 2-D weights in the format "
+    "`FRACTAL_NZ`. [Their page](latent-attention.md#limits) has the details.",
+    "Call npu_format_cast(weight, 29), or use separate products and npu_kv_rmsnorm_rope_cache."};
+
+inline constexpr Rule kSparseAttentionForm{
+    "sparse-attention-form", kAllFamilies, RuleBasis::kManual,
+    "The lightning indexers and sparse attention take about DeepSeek's sizes, and block-sparse "
+    "attention heads of size 64 or 128. [Their page](latent-attention.md#limits) has the details.",
+    "Pad the heads with zeros, or use dense attention with a mask."};
 
 inline constexpr Rule kAttentionBiasGradient{
     "attention-bias-gradient", kAllFamilies, RuleBasis::kManual,
@@ -349,6 +423,17 @@ inline constexpr std::array kAll{
     &kAttentionMaskShape,
     &kCompressedMask,
     &kAttentionSize,
+    &kAttentionOldChip,
+    &kPackedAttentionLengths,
+    &kPackedAttentionHeads,
+    &kInferenceAttentionSize,
+    &kInferenceAttentionForm,
+    &kPagedAttentionForm,
+    &kLatentAttentionForm,
+    &kAttentionQuantForm,
+    &kAtbAttentionForm,
+    &kMlaPrologForm,
+    &kSparseAttentionForm,
     &kAttentionBiasGradient,
     &kRotaryShape,
     &kRotaryPosEmbForm,
