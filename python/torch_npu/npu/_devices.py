@@ -18,6 +18,8 @@ Device = torch.device | str | int | None
 
 def _get_device_index(device: Any, optional: bool = False, allow_cpu: bool = False) -> int:
     """The index of an npu device. Without one: the current device if `optional`. The CPU is -1."""
+    if device is None and optional:
+        return _C._npu_getDevice()
     if isinstance(device, int):
         return device
     if isinstance(device, _DeviceContext):

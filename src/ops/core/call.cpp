@@ -22,6 +22,11 @@ std::string alternatives(std::initializer_list<T> items) {
   return text;
 }
 
+template <class T>
+bool is_among(const T& item, std::initializer_list<T> items) {
+  return std::ranges::find(items, item) != items.end();
+}
+
 void check_present(const Call& call, const Tensor& tensor) {
   if (!tensor.present()) call.fail(ErrorCode::kPointer, tensor.name, " is required, got none");
 }
@@ -49,15 +54,16 @@ void Call::exceed(const Rule& rule, Message message) const {
 }
 
 void Call::check_dtype(std::string_view what, DType dtype, DTypes allowed) const {
-  if (std::find(allowed.begin(), allowed.end(), dtype) != allowed.end()) return;
+  if (is_among(dtype, allowed)) return;
   fail(ErrorCode::kType, what, " must be ", alternatives(allowed), ", got ", dtype);
 }
 
 void Call::check_tensor(const Tensor& tensor, DTypes dtypes, Shapes shapes) const {
-  check_present(*this, tensor);
-  check_dtype(tensor.name, tensor.dtype, dtypes);
-  if (shapes.size() == 0) return;
-  if (fails(std::find(shapes.begin(), shapes.end(), tensor.shape) != shapes.end())) {
+  if (!tensor.present() || !is_among(tensor.dtype, dtypes)) [[unlikely]] {
+    check_present(*this, tensor);
+    check_dtype(tensor.name, tensor.dtype, dtypes);
+  }
+  if (shapes.size() > 0 && fails(is_among(tensor.shape, shapes))) {
     throw ShapeError(concat(name_, ": ", tensor.name, " must have shape ", alternatives(shapes),
                             ", got ", tensor.shape));
   }

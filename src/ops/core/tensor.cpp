@@ -1,6 +1,7 @@
 #include "ops/core/tensor.h"
 
 #include <algorithm>
+#include <bit>
 #include <ostream>
 
 #include "runtime/error.h"
@@ -11,9 +12,8 @@ namespace {
 // Far beyond any memory, and small enough that sums of byte counts cannot overflow.
 constexpr int64_t kMaxElements = int64_t{1} << 48;
 
-template <class... Parts>
-[[noreturn]] void reject(const Parts&... parts) {
-  throw Error(ErrorDomain::kOps, ErrorCode::kValue, concat(parts...));
+[[noreturn, gnu::cold, gnu::noinline]] void reject(Message message) {
+  throw Error(ErrorDomain::kOps, ErrorCode::kValue, to_text(message));
 }
 
 }  // namespace
@@ -24,21 +24,24 @@ Shape::Shape(std::span<const int64_t> sizes)
 
 Shape::Shape(Sizes sizes) : rank_(static_cast<int>(sizes.size())) {
   if (sizes.size() > kMaxRank) {
-    reject("a tensor can have at most ", kMaxRank, " dimensions, got ", sizes.size());
+    reject({"a tensor can have at most ", kMaxRank, " dimensions, got ", sizes.size()});
   }
-  std::copy(sizes.begin(), sizes.end(), sizes_.begin());
-
-  // Zeros count as 1 here, so that every product of some of the sizes is safe too.
+  // Zeros count as 1 in the bound, so that every product of some of the sizes is safe too.
   int64_t bound = 1;
-  for (const Size& size : this->sizes()) {
-    symbolic_ |= size.symbolic();
-    if (size.symbolic()) continue;
-    if (size < 0) reject("sizes must not be negative, got shape ", *this);
-    if (__builtin_mul_overflow(bound, int64_t{max(size, 1)}, &bound) || bound > kMaxElements) {
-      reject("a tensor can have at most 2^48 elements, got shape ", *this);
+  bool has_zero = false;
+  for (size_t axis = 0; axis < sizes.size(); ++axis) {
+    sizes_[axis] = sizes[axis];
+    const auto size = std::bit_cast<int64_t>(sizes[axis]);
+    if (size < 0) [[unlikely]] {  // As the bits of every symbol are.
+      if (!sizes[axis].symbolic()) reject({"sizes must not be negative, got shape ", sizes});
+      symbolic_ = true;
+    } else if (size == 0) {
+      has_zero = true;
+    } else if (__builtin_mul_overflow(bound, size, &bound) || bound > kMaxElements) {
+      reject({"a tensor can have at most 2^48 elements, got shape ", sizes});
     }
-    numel_ = numel_ * size;
   }
+  numel_ = has_zero ? 0 : bound;
 }
 
 Size Shape::product() const {
@@ -47,7 +50,7 @@ Size Shape::product() const {
   return all;
 }
 
-void Shape::refuse_axis(int64_t axis) const { reject("shape ", *this, " has no axis ", axis); }
+void Shape::refuse_axis(int64_t axis) const { reject({"shape ", *this, " has no axis ", axis}); }
 
 Shape Shape::with_size(int64_t axis, Size size) const {
   std::array<Size, kMaxRank> changed = sizes_;

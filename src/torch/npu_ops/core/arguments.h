@@ -23,8 +23,10 @@ class Arguments {
 
   // Undefined for None.
   at::Tensor tensor(std::string_view name) const { return tensor_in((*this)[name]); }
-  static at::Tensor tensor_in(const c10::IValue& value) {
-    return value.isTensor() ? value.toTensor() : at::Tensor();
+  static const at::Tensor& tensor_in(const c10::IValue& value) {
+    if (value.isTensor()) return value.toTensor();
+    static const at::Tensor undefined;
+    return undefined;
   }
 
   // Whether it is anything but None, an empty list or the schema's default.

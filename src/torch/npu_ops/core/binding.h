@@ -34,9 +34,11 @@ struct Binding {
   void for_each_tensor(std::span<const c10::IValue> values, const Visit& visit) const {
     for (const Slot& slot : slots) {
       const c10::IValue& value = values[slot.position];
-      for (const c10::IValue& one : value.isList() ? value.toListRef() : c10::ArrayRef(value)) {
-        one.isTensor() ? visit(slot, one.toTensor()) : visit(slot, Tensor());
+      if (!value.isList()) {
+        visit(slot, Arguments::tensor_in(value));
+        continue;
       }
+      for (const c10::IValue& one : value.toListRef()) visit(slot, Arguments::tensor_in(one));
     }
   }
 

@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "runtime/capture.h"
 #include "runtime/findings.h"
@@ -77,50 +78,73 @@ struct Placed {
     positions.push_back(static_cast<int64_t>(position));
   }
 
-  Tensors tensors;
-  std::vector<int64_t> positions;
+  c10::SmallVector<Tensor, 4> tensors;
+  c10::SmallVector<int64_t, 4> positions;
 };
 
 // What one call leaves to autograd.
 struct History {
+  explicit History(const Derivative& of) : derivative(of) {}
+
   const Derivative& derivative;
   Placed inputs;
   Placed outputs;              // New tensors, which get their history in place, and then `dirty`.
   Tensors dirty;               // The bases of written arguments. They are inputs too.
   bool fills_buffers = false;  // It has no formula, and none of `dirty` had a history.
-  Placed saved;
-  c10::impl::GenericList values{c10::AnyType::get()};  // With None for each tensor.
+  c10::SmallVector<c10::IValue, 12> values;  // The arguments, then the results.
 };
 
-// Adds the zero of expect_zeros() to the first gradient.
-void keep_step(Tensors& grads, const Tensor& zero, const c10::IValue& first_shape) {
-  grads[0] =
-      grads[0].defined() ? grads[0].add(zero) : zero.expand_symint(first_shape.toSymIntVector());
-}
-
 struct NpuOperator : torch::autograd::Function<NpuOperator> {
+  // The node's state is one flat list, since every list costs two allocations: the derivative, the
+  // number of inputs, their positions, those of the outputs, the values with None for each tensor,
+  // and the sizes of the first input.
   static Tensors forward(AutogradContext* context, at::TensorList inputs, const History* history) {
-    context->set_materialize_grads(false);
-    context->save_for_backward(history->saved.tensors);
-    context->mark_dirty(history->dirty);
+    const Derivative& derivative = history->derivative;
+    const Placed& outputs = history->outputs;
+    const auto& values = history->values;
     c10::impl::GenericList state(c10::AnyType::get());
-    state.reserve(6);
-    state.emplace_back(reinterpret_cast<int64_t>(&history->derivative));
-    state.emplace_back(history->values);
-    state.emplace_back(history->saved.positions);
-    state.emplace_back(history->inputs.positions);
-    state.emplace_back(history->outputs.positions);
-    state.emplace_back(inputs[0].sym_sizes());
-    context->saved_data["call"] = state;
+    state.reserve(2 + inputs.size() + outputs.tensors.size() + values.size() + inputs[0].dim());
+    state.emplace_back(reinterpret_cast<int64_t>(&derivative));
+    state.emplace_back(static_cast<int64_t>(inputs.size()));
+    for (const int64_t position : history->inputs.positions) state.emplace_back(position);
+    for (const int64_t position : outputs.positions) state.emplace_back(position);
+    const size_t first_value = state.size();
+    for (const c10::IValue& value : values) {
+      const bool kept = !derivative.results.empty() && !value.isTensor() && !value.isTensorList();
+      state.emplace_back(kept ? value : c10::IValue());
+    }
+    for (const c10::SymInt& size : inputs[0].sym_sizes()) state.emplace_back(size);
+
+    Tensors saved(derivative.saves.size());
+    for (size_t i = 0; i < saved.size(); ++i) {
+      const Derivative::Save& save = derivative.saves[i];
+      const Tensor& tensor = Arguments::tensor_in(values[save.position]);
+      const Tensor& other = save.test != 0 ? Arguments::tensor_in(values[save.tested]) : tensor;
+      if (!tensor.defined() || !other.defined()) continue;
+      if (save.shape_only) {
+        state.set(first_value + save.position, tensor.sym_sizes());
+      } else if (save.test != '!' || other.requires_grad()) {
+        saved[i] = tensor;
+      }
+    }
+    context->set_materialize_grads(false);
+    context->save_for_backward(std::move(saved));
+    context->saved_data.emplace("call", std::move(state));
+    if (!history->dirty.empty()) context->mark_dirty(history->dirty);
     if (history->fills_buffers) context->saved_data["buffers"] = true;
-    return history->outputs.tensors;
+    return {outputs.tensors.begin(), outputs.tensors.end()};
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& grads) {
-    const c10::ArrayRef<c10::IValue> state = context->saved_data["call"].toListRef();
-    const auto& derivative = *reinterpret_cast<const Derivative*>(state[0].toInt());
+    c10::ArrayRef<c10::IValue> rest = context->saved_data["call"].toListRef();
+    const auto take = [&](size_t count) {
+      return std::exchange(rest, rest.slice(count)).slice(0, count);
+    };
+    const auto& derivative = *reinterpret_cast<const Derivative*>(take(1)[0].toInt());
     const Binding& binding = derivative.binding;
-    const auto inputs = state[3].toListRef(), outputs = state[4].toListRef();
+    const auto inputs = take(take(1)[0].toInt());
+    const auto outputs = take(grads.size());
+    const auto kept = take(derivative.first_result + binding.schema().returns().size());
     const std::string_view name = binding.schema().name();
 
     Tensors input_grads(inputs.size() + 1);  // The last is for the history.
@@ -140,9 +164,10 @@ struct NpuOperator : torch::autograd::Function<NpuOperator> {
       }
     }
     if (const auto used = std::ranges::find_if(covered, &Tensor::defined); used != covered.end()) {
-      std::vector<c10::IValue> values = state[1].toListRef().vec();
+      std::vector<c10::IValue> values = kept.vec();
       for (size_t i = 0; Tensor& saved : context->get_saved_variables()) {
-        values[state[2].toListRef()[i++].toInt()] = std::move(saved);
+        const size_t position = derivative.saves[i++].position;
+        if (saved.defined()) values[position] = std::move(saved);
       }
       const Tensors found = binding.record.gradient.formula({binding.schema(), values, covered});
       for (size_t i = 0; i < inputs.size(); ++i) {
@@ -156,7 +181,13 @@ struct NpuOperator : torch::autograd::Function<NpuOperator> {
         }
       }
     }
-    for (const Tensor& zero : zeros) keep_step(input_grads, zero, state[5]);
+    // Each is added to the first gradient, so that a compiler keeps its step.
+    for (const Tensor& zero : zeros) {
+      c10::SymDimVector shape;
+      for (const c10::IValue& size : rest) shape.push_back(size.toSymInt());
+      Tensor& first = input_grads[0];
+      first = first.defined() ? first.add(zero) : zero.expand_symint(shape);
+    }
     return input_grads;
   }
 };
@@ -172,7 +203,7 @@ bool is_buffer(const Tensor& base) {
 
 // A buffer keeps the history of one write. Or else decoding without no_grad() would keep the
 // activations of every step.
-void forget_earlier_writes(const Tensors& written, Placed& inputs) {
+void forget_earlier_writes(at::TensorList written, Placed& inputs) {
   Tensors buffers;
   for (const Tensor& tensor : written) {
     if (is_buffer(base_of(tensor))) buffers.push_back(base_of(tensor));
@@ -193,18 +224,15 @@ class Recorder final : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) {
-    Placed inputs, written;
-    binding_.for_each_tensor(binding_.arguments_on(*stack),
-                             [&](const auto& slot, const Tensor& one) {
-                               if (tracked(one)) inputs.add(one, slot.position);
-                               if (slot.written && one.defined() && !one.is_inference())
-                                 written.add(one, slot.position);
-                             });
-    std::vector<c10::IValue> values;
-    if (!inputs.tensors.empty()) {
-      const Values arguments = binding_.arguments_on(*stack);
-      values.assign(arguments.begin(), arguments.end());
-    }
+    History history(derivative_);
+    Placed& inputs = history.inputs;
+    Placed written;
+    const Values arguments = binding_.arguments_on(*stack);
+    binding_.for_each_tensor(arguments, [&](const Binding::Slot& slot, const Tensor& one) {
+      if (tracked(one)) inputs.add(one, slot.position);
+      if (slot.written && one.defined() && !one.is_inference()) written.add(one, slot.position);
+    });
+    if (!inputs.tensors.empty()) history.values.append(arguments.begin(), arguments.end());
     {
       const at::AutoDispatchBelowADInplaceOrView guard;
       op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
@@ -214,16 +242,14 @@ class Recorder final : public c10::OperatorKernel {
     if (!written.tensors.empty()) forget_earlier_writes(written.tensors, inputs);
     if (inputs.tensors.empty()) return;
 
-    History history{.derivative = derivative_, .inputs = std::move(inputs)};
     const Values results = std::span(*stack).last(op.schema().returns().size());
     add_results(history, results, written.tensors);
     add_writes(history, written);
     history.fills_buffers = derivative_.results.empty() && !history.dirty.empty() &&
                             std::ranges::none_of(history.dirty, tracked);
     if (history.outputs.tensors.empty()) return;
-    values.insert(values.end(), results.begin(), results.end());
-    save(history, values);
-    NpuOperator::apply(at::TensorList(history.inputs.tensors), &history);
+    history.values.append(results.begin(), results.end());
+    NpuOperator::apply(at::TensorList(inputs.tensors), &history);
   }
 
  private:
@@ -233,7 +259,7 @@ class Recorder final : public c10::OperatorKernel {
     return is_inexact(base) && !(base.requires_grad() && base.is_leaf()) ? base : Tensor();
   }
 
-  void add_results(History& history, Values results, const Tensors& written) const {
+  void add_results(History& history, Values results, at::TensorList written) const {
     for (size_t position = derivative_.first_result; c10::IValue& result : results) {
       const auto add = [&](const Tensor& tensor) {
         const bool is_placeholder = tensor.defined() && tensor.sym_numel().maybe_as_int() == 0 &&
@@ -243,7 +269,7 @@ class Recorder final : public c10::OperatorKernel {
       };
       if (result.isList()) {
         for (const c10::IValue& one : result.toListRef()) add(one.toTensor());
-      } else if (const Tensor tensor = Arguments::tensor_in(result); tensor.defined()) {
+      } else if (const Tensor& tensor = Arguments::tensor_in(result); tensor.defined()) {
         const auto is_it = [&](const Tensor& argument) { return argument.is_same(tensor); };
         if (std::ranges::none_of(written, is_it) && !tensor.requires_grad()) {
           add(tensor);
@@ -271,24 +297,6 @@ class Recorder final : public c10::OperatorKernel {
       }
       history.dirty.push_back(base);
       history.outputs.add(base, written.positions[i]);
-    }
-  }
-
-  void save(History& history, const std::vector<c10::IValue>& values) const {
-    if (derivative_.results.empty()) return;
-    history.values.reserve(values.size());
-    for (const c10::IValue& value : values) {
-      history.values.push_back(value.isTensor() || value.isTensorList() ? c10::IValue() : value);
-    }
-    for (const auto& [position, shape_only, test, tested] : derivative_.saves) {
-      const Tensor tensor = Arguments::tensor_in(values[position]);
-      const Tensor other = test != 0 ? Arguments::tensor_in(values[tested]) : tensor;
-      if (!tensor.defined() || !(test == '!' ? tracked(other) : other.defined())) continue;
-      if (shape_only) {
-        history.values.set(position, tensor.sym_sizes());
-      } else {
-        history.saved.add(tensor, position);
-      }
     }
   }
 

@@ -26,10 +26,9 @@ c10::SymInt (*g_source_of_unknowns)(const Tensor&, bool) = nullptr;
 }
 
 // Inside a Meta kernel, only its keys tell a fake tensor's device.
-bool is_on_npu(const Tensor& tensor) {
-  return tensor.is_meta() ? !tensor.key_set().has_backend(c10::BackendComponent::CPUBit) &&
-                                !tensor.key_set().has_backend(c10::BackendComponent::CUDABit)
-                          : tensor.is_privateuseone();
+bool is_fake_npu(const Tensor& tensor) {
+  return !tensor.key_set().has_backend(c10::BackendComponent::CPUBit) &&
+         !tensor.key_set().has_backend(c10::BackendComponent::CUDABit);
 }
 
 // The call's npu device, or -1 if no tensor names one.
@@ -44,19 +43,19 @@ int find_device(const Binding& binding, std::span<const c10::IValue> values) {
       refuse_argument(binding, ErrorCode::kType, {slot.name, " must be a dense tensor"});
     }
     if (slot.on_cpu) return;
-    if (!is_on_npu(tensor)) {
-      const c10::Device seen = tensor.is_meta() ? c10::Device(c10::kCPU) : tensor.device();
+    const c10::Device place = tensor.device();
+    if (place.is_meta() && is_fake_npu(tensor)) return;
+    if (!place.is_privateuseone()) {
       refuse_argument(binding, ErrorCode::kParam,
-                      {slot.name, " must be on the npu device, got a tensor on ", seen,
-                       ". Move it with .npu()"});
+                      {slot.name, " must be on the npu device, got a tensor on ",
+                       place.is_meta() ? c10::Device(c10::kCPU) : place, ". Move it with .npu()"});
     }
-    if (tensor.is_meta()) return;
-    if (device >= 0 && tensor.device().index() != device) {
+    if (device >= 0 && place.index() != device) {
       refuse_argument(binding, ErrorCode::kParam,
                       {"Expected all tensors to be on the same device, but ", slot.name, " is on ",
-                       tensor.device(), " and others are on ", npu(device)});
+                       place, " and others are on ", npu(device)});
     }
-    device = tensor.device().index();
+    device = place.index();
   });
   return device;
 }
@@ -236,13 +235,17 @@ DType Op::check_dtype_named(std::string_view argument, MaybeInt number, DType fa
   return dtype;
 }
 
-// A list holds SymInts in a trace, and if the caller's held a tensor.
+// It is a SymInt in a trace, and if the caller gave a tensor.
+Size Op::size_in(const c10::IValue& value) {
+  if (value.isInt()) return value.toInt();
+  return value.isNone() ? Size(0) : size_of(value.toSymInt());
+}
+
 Sizes Op::sizes_in(const c10::IValue& list) {
   if (list.isNone()) return {};
   std::vector<Size>& sizes = lists_.emplace_back();
-  for (const c10::IValue& one : list.toListRef()) {
-    sizes.push_back(one.isInt() ? Size(one.toInt()) : size_of(one.toSymInt()));
-  }
+  sizes.reserve(list.toListRef().size());
+  for (const c10::IValue& one : list.toListRef()) sizes.push_back(size_in(one));
   return sizes;
 }
 
@@ -273,8 +276,9 @@ const c10::IValue& Op::next_value() { return values_[binding_.parameters[next_pa
 
 const c10::IValue& Op::next_or_default() {
   const size_t position = binding_.parameters[next_parameter_++];
+  if (!values_[position].isNone()) return values_[position];
   const std::optional<c10::IValue>& usual = binding_.schema().arguments()[position].default_value();
-  return values_[position].isNone() && usual ? *usual : values_[position];
+  return usual ? *usual : values_[position];
 }
 
 Arg Op::take(Tag<In> /*type*/) {
@@ -286,14 +290,6 @@ Arg Op::take(Tag<In> /*type*/) {
 std::vector<Arg> Op::take(Tag<InList> /*type*/) {
   return tensors(binding_.schema().arguments()[binding_.parameters[next_parameter_++]].name());
 }
-
-Size Op::take(Tag<Size> /*type*/) {
-  const c10::IValue& value = next_or_default();
-  if (value.isNone()) return 0;
-  return value.isInt() ? Size(value.toInt()) : size_of(value.toSymInt());
-}
-
-int64_t Op::take(Tag<int64_t> /*type*/) { return take(Tag<Size>()); }
 
 MaybeInt Op::take(Tag<MaybeInt> /*type*/) { return next_value().toOptional<int64_t>(); }
 

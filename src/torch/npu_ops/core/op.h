@@ -103,6 +103,7 @@ class ANYNPU_API Op final : public TorchCall {
   void prepare();
   void separate_from_writes();
   Tensor finish(const Output& result, std::span<const c10::IValue> earlier) const;
+  Size size_in(const c10::IValue& value);
   Sizes sizes_in(const c10::IValue& list);
   Ints fixed(Sizes latest);
 
@@ -111,9 +112,9 @@ class ANYNPU_API Op final : public TorchCall {
   Arg take(Tag<In>);
   ops::Tensor take(Tag<const ops::Tensor&>) { return dense(take(Tag<In>())); }
   std::vector<Arg> take(Tag<InList>);
-  int64_t take(Tag<int64_t>);
+  int64_t take(Tag<int64_t>) { return take(Tag<Size>()); }
   MaybeInt take(Tag<MaybeInt>);
-  Size take(Tag<Size>);
+  Size take(Tag<Size>) { return size_in(next_or_default()); }
   Sizes take(Tag<Sizes>) { return sizes_in(next_value()); }
   Ints take(Tag<Ints>) { return fixed(take(Tag<Sizes>())); }
   double take(Tag<double>) { return next_value().toDouble(); }
@@ -135,7 +136,7 @@ class ANYNPU_API Op final : public TorchCall {
   c10::SmallVector<Output, 4> results_;
   std::vector<Output> result_list_;
   c10::SmallVector<Size, 3> numbers_;
-  std::vector<std::vector<Size>> lists_;
+  c10::SmallVector<std::vector<Size>, 2> lists_;
   c10::SmallVector<Replaced, 2> written_;
   c10::SmallVector<Replaced, 2> staged_;
   c10::impl::ExcludeDispatchKeyGuard excluded_;

@@ -51,18 +51,22 @@ c10::SymDimVector TorchCall::sym(const Shape& shape) const {
   return sizes;
 }
 
+Shape TorchCall::shape_of(const Tensor& tensor) {
+  const c10::SymIntArrayRef all = tensor.sym_sizes();
+  if (const auto known = c10::asIntArrayRefSlowOpt(all))
+    return Shape(std::span(known->data(), known->size()));
+  std::vector<Size> sizes;
+  for (const c10::SymInt& size : all) sizes.push_back(size_of(size));
+  return Shape(Sizes(sizes));
+}
+
 Arg TorchCall::describe(std::string_view argument, const Tensor& tensor) {
-  Arg described{{.name = argument}};
-  if (!tensor.defined()) return described;
-  described.value = tensor;
-  described.dtype = to_dtype(tensor.scalar_type());
-  if (described.dtype == kUndefined) {
+  if (!tensor.defined()) return {{.name = argument}};
+  const DType dtype = to_dtype(tensor.scalar_type());
+  if (dtype == kUndefined) {
     fail(ErrorCode::kType, argument, " cannot be a ", tensor.dtype(), " tensor");
   }
-  c10::SmallVector<Size, Shape::kMaxRank> sizes;
-  for (const c10::SymInt& size : tensor.sym_sizes()) sizes.push_back(size_of(size));
-  described.shape = Shape(Sizes(sizes.data(), sizes.size()));
-  return described;
+  return {{nullptr, dtype, shape_of(tensor), argument}, tensor};
 }
 
 bool TorchCall::is_dense_within(const Tensor& tensor, int64_t axes) {
@@ -85,10 +89,6 @@ void* TorchCall::hold(const Tensor& tensor, int64_t dense_axes) {
 
 ops::Tensor TorchCall::dense(const Arg& tensor) {
   return {hold(*tensor, Shape::kMaxRank), tensor.dtype, tensor.shape, tensor.name};
-}
-
-ops::Tensor TorchCall::dense(std::string_view argument, const Tensor& tensor) {
-  return dense(describe(argument, tensor));
 }
 
 ops::Strided TorchCall::strided(const Arg& tensor, int64_t dense_axes) {

@@ -39,7 +39,9 @@ class ANYNPU_API TorchCall : public ops::Call {
 
   // For kernels: contiguous, and kept until they are done. An absent tensor stays so.
   ops::Tensor dense(const Arg& tensor);
-  ops::Tensor dense(std::string_view argument, const Tensor& tensor);
+  ops::Tensor dense(std::string_view name, const Tensor& tensor) {
+    return dense(describe(name, tensor));
+  }
   // Likewise, but it stays where it is if its last `dense_axes` axes are contiguous.
   ops::Strided strided(const Arg& tensor, int64_t dense_axes);
 
@@ -63,6 +65,7 @@ class ANYNPU_API TorchCall : public ops::Call {
     const ops::Tensor* output;  // Null for inputs and scratch memory.
   };
 
+  Shape shape_of(const Tensor& tensor);
   void* hold(const Tensor& tensor, int64_t dense_axes);
   void* scratch_bytes(int64_t bytes) override;
 
