@@ -27,6 +27,7 @@ class Record:
     scheme: str
     summed_results: int
     seeded_form: str
+    format_form: str
 
     @property
     def op(self) -> OpOverload:

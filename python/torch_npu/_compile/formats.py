@@ -11,15 +11,15 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import DataDependentOutputException
 
 from torch_npu._formats import Format
-
-ops = torch.ops.npu
+from torch_npu._records import records
 
 _COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 
 
 @torch.library.custom_op("anynpu_traced::format_cast", mutates_args=())
 def _format_cast(x: Tensor, acl_format: int) -> Tensor:
-    cast: Tensor = ops.npu_format_cast(x.clone(memory_format=torch.contiguous_format), acl_format)
+    dense = x.clone(memory_format=torch.contiguous_format)
+    cast: Tensor = torch.ops.npu.npu_format_cast(dense, acl_format)
     return cast
 
 
@@ -29,14 +29,14 @@ FORMAT_CAST: OpOverload = torch.ops.anynpu_traced.format_cast.default
 
 
 def install() -> None:
-    _when_traced(ops.npu_format_cast.default, _cast)
-    _when_traced(ops.empty_with_format.default, _empty)
-    for op in (
-        ops.npu_format_cast.Tensor,
-        ops.npu_format_cast_.default,
-        ops.npu_format_cast_.acl_format,
-    ):
-        _when_traced(op, _break_graph)
+    forms: dict[str, Callable[..., Any]] = {
+        "cast": _cast,
+        "empty": _empty,
+        "untraced": _break_graph,
+    }
+    for record in records():
+        if record.format_form:
+            _when_traced(record.op, forms[record.format_form])
 
 
 def _when_traced(op: OpOverload, form: Callable[..., Any]) -> None:
@@ -52,8 +52,8 @@ def _break_graph(op: OpOverload, *_args: Any, **_kwargs: Any) -> Any:
     raise DataDependentOutputException(op)
 
 
-def _cast(op: OpOverload, x: Tensor, acl_format: int, **dtypes: int | None) -> Any:
-    plain = all(dtype is None for dtype in dtypes.values())
+def _cast(op: OpOverload, x: Tensor, acl_format: int | Tensor, **dtypes: int | None) -> Any:
+    plain = not isinstance(acl_format, Tensor) and all(dtype is None for dtype in dtypes.values())
     return FORMAT_CAST(x, acl_format) if plain else _break_graph(op)
 
 

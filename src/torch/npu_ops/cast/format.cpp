@@ -101,6 +101,7 @@ const Operator kFormatCast({
     .body = format_cast<false>,
     .form = Form::kLabel,
     .unsupported = "customize_dtype input_dtype",
+    .format_form = "cast",
 });
 
 const Operator kFormatCastLike(kFormatCast,
@@ -116,6 +117,7 @@ const Operator kFormatCastInPlace({
     .body = format_cast<true>,
     .form = Form::kLabel,
     .unsupported = "customize_dtype input_dtype",
+    .format_form = "untraced",
 });
 
 const Operator kFormatCastLikeInPlace(kFormatCastInPlace,
@@ -132,6 +134,7 @@ const Operator kEmptyWithFormat({
     .body = empty_with_format,
     .form = Form::kLabel,
     .hints = "base_addr_aligned_kb",
+    .format_form = "empty",
 });
 
 const Operator kChangeDataPtr({

@@ -84,6 +84,8 @@ struct Record {
   int64_t (*flops)(const Arguments&) = nullptr;
   // For an operator that draws a `seed` and an `offset`: one that is given them, for traces.
   std::string_view seeded_form;
+  // For an operator that sets a format, which fake tensors lack: a form in _compile/formats.py.
+  std::string_view format_form;
 };
 
 // Define one at namespace scope in the folder of its family.
