@@ -10,6 +10,8 @@ from torch.fx import GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
+from torch_npu.npu._calls import by_name
+
 # Compiled graphs take their arguments in a list, which they empty.
 Boxed = Callable[[list[Any]], Any]
 
@@ -52,13 +54,6 @@ def is_on_npu(argument: Any) -> bool:
     leaves = pytree.tree_leaves(value_of(argument))
     devices = [leaf.device if isinstance(leaf, Tensor) else leaf for leaf in leaves]
     return any(isinstance(device, torch.device) and device.type == "npu" for device in devices)
-
-
-def by_name(op: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
-    """The arguments of a call, those that have their default included."""
-    schema = op._schema.arguments
-    given = {argument.name: value for argument, value in zip(schema, args, strict=False)}
-    return {argument.name: argument.default_value for argument in schema} | given | dict(kwargs)
 
 
 def stream_index(node: Node) -> int | None:

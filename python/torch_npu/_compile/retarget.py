@@ -19,7 +19,8 @@ from torch_npu import _C
 from torch_npu._compile import bridges, random_state
 from torch_npu._compile.engine import ENGINE_KEY, engine_device, relabel
 from torch_npu._compile.formats import FORMAT_CAST
-from torch_npu._compile.graphs import by_name, is_on_npu, tensors_in, value_of
+from torch_npu._compile.graphs import is_on_npu, tensors_in, value_of
+from torch_npu.npu._calls import by_name
 
 aten = torch.ops.aten
 

@@ -10,9 +10,9 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.library import register_fake, register_torch_dispatch
 
 from torch_npu import npu
-from torch_npu._compile.graphs import by_name
 from torch_npu._fake.unknown import unknown
 from torch_npu._records import Record, records
+from torch_npu.npu._calls import by_name
 
 _library = torch.library.Library("anynpu_traced", "FRAGMENT")
 

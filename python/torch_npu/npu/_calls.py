@@ -19,9 +19,10 @@ def launches_work(func: Operator, args: Arguments, kwargs: Options) -> bool:
 
 
 def by_name(func: Operator, args: Arguments, kwargs: Options) -> Options:
-    """The arguments that were given."""
-    names = (argument.name for argument in func._schema.arguments)
-    return dict(zip(names, args, strict=False)) | kwargs
+    """The arguments of a call, those that have their default included."""
+    schema = func._schema.arguments
+    given = {argument.name: value for argument, value in zip(schema, args, strict=False)}
+    return {argument.name: argument.default_value for argument in schema} | given | dict(kwargs)
 
 
 def written_arguments(func: Operator, args: Arguments, kwargs: Options) -> list[Any]:

@@ -81,15 +81,14 @@ class HostState:
         self._refusal: str | None = None
         self._before: dict[Optimizer, _Snapshot] = {}
         self._captured: list[tuple[weakref.ref[Optimizer], _Table, list[_Table]]] = []
-        if not _capturing:
-            _undoes.append(_install())
+        self._patch: Patch = next(iter(_capturing.values()))._patch if _capturing else _install()
         _capturing[graph] = self
 
     def end(self, graph: _C._Graph) -> None:
         """Raises again if the capture went on after a refusal."""
         del _capturing[graph]
-        while _undoes and not _capturing:
-            _undoes.pop()()
+        if not _capturing:
+            self._patch.undo()
         if self._refusal is not None:
             raise RuntimeError(self._refusal)
 
@@ -141,7 +140,6 @@ class HostState:
 
 
 _capturing: dict[_C._Graph, HostState] = {}
-_undoes: list[Callable[[], None]] = []
 
 
 def _current() -> HostState | None:
@@ -169,7 +167,7 @@ def _refused(method: Callable[..., Any], detail: str) -> Callable[..., Any]:
     return refused
 
 
-def _install() -> Callable[[], None]:
+def _install() -> Patch:
     """For as long as any capture lasts."""
     patch = Patch("Schedulers and scalers have no hooks.")
     for owner, name, detail in (
@@ -177,7 +175,7 @@ def _install() -> Callable[[], None]:
         (torch.amp.GradScaler, "_lazy_init_scale_growth_tracker", "a GradScaler makes its scale"),
     ):
         patch.set(owner, **{name: _refused(getattr(owner, name), detail)})
-    return patch.undo
+    return patch
 
 
 def _outside_captures(check: Callable[[Optimizer], None]) -> Callable[[Optimizer], None]:

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_npu._dtype_codes import DTYPE_CODES
 from torch_npu._records import record_of
+from torch_npu.npu._calls import by_name
 from torch_npu.utils import _restoring
 from torch_npu.utils._error_code import ErrCode, pta_error
 
@@ -66,8 +67,7 @@ def _keeps_codes(op: Any) -> bool:
 
 def _written(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """Also what batch norms, collectives and our operators write, where schemas do not say so."""
-    names = [argument.name for argument in op._schema.arguments]
-    given = dict(zip(names, args, strict=False)) | kwargs
+    given = by_name(op, args, kwargs)
     if op.namespace == "c10d":
         return tree_leaves(args[0]) if op._schema.name.endswith("_") else []
     if record := record_of(op):

@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torch.utils import _pytree as pytree
 
 from torch_npu._patches import Patch
+from torch_npu.npu._calls import by_name
 
 Arguments = dict[str, Any]
 # A number is the axis that is sharded, and may count from the end.
@@ -49,11 +50,8 @@ def handle(op: OpOverload, run: Callable[[OpOverload, Arguments], Any]) -> None:
     """Has DTensor call `run` for the operator, with every argument named."""
 
     def handler(op: OpOverload, args: Sequence[Any], kwargs: Arguments) -> Any:
-        schema = op._schema.arguments
-        named = {argument.name: argument.default_value for argument in schema}
-        named |= {argument.name: value for argument, value in zip(schema, args, strict=False)}
         with torch.no_grad():
-            return run(op, named | kwargs)
+            return run(op, by_name(op, args, kwargs))
 
     handlers: Any = DTensor._op_dispatcher._custom_op_handlers
     _PATCH.add(handlers, {op: handler})
