@@ -1,4 +1,4 @@
-"""Sets torch.compile up for npu when a program imports PyTorch's compilers, and no sooner."""
+"""Sets torch.compile and Triton up for npu when a program imports them, and no sooner."""
 
 import importlib
 import sys
@@ -9,6 +9,7 @@ from torch_npu._patches import Patch
 
 def install() -> None:
     after_import("torch._dynamo", _teach_dynamo)
+    after_import("triton", _adapt_triton)
     after_import("torch._inductor.config", _add_options)
     # That module installs itself, since it may be the one that is importing Inductor.
     after_import(
@@ -20,6 +21,12 @@ def _teach_dynamo() -> None:
     from torch_npu._compile import tracing
 
     tracing.install()
+
+
+def _adapt_triton() -> None:
+    from torch_npu._triton import install
+
+    install.install()
 
 
 def _add_options() -> None:

@@ -1,0 +1,1 @@
+"""What kernels know as `triton.language.extra.cann`."""
