@@ -81,7 +81,7 @@ def test_a_graph_replays_a_launch(either_way):
 
 
 @triton.autotune([triton.Config({"BLOCK": size}) for size in (7, 48)], ["n"], reset_to_zero=["out"])
-@triton.heuristics({"HALVES": lambda arguments: arguments["n"] > 10})
+@triton.heuristics({"HALVES": lambda arguments: arguments["x"].dtype.is_floating_point})
 @triton.jit
 def total(out, x, n, BLOCK: tl.constexpr, HALVES: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)

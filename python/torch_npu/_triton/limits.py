@@ -18,10 +18,13 @@ def buffer_bytes() -> int:
 
 def check_grid(name: str, grid: tuple[int, int, int]) -> None:
     count = grid[0] * grid[1] * grid[2]
-    if count > _MAX_PROGRAMS:
-        if os.environ.get("TRITON_ALL_BLOCKS_PARALLEL", "").lower() not in ("1", "true"):
-            detail = f"{name}: the grid {grid} has {count} programs, but coreDim is at most 65535"
-            _C._refuse("triton-grid", detail)
+    if count > _MAX_PROGRAMS and not _loops_over_programs():
+        detail = f"{name}: the grid {grid} has {count} programs, but coreDim is at most 65535"
+        _C._refuse("triton-grid", detail)
+
+
+def _loops_over_programs() -> bool:
+    return os.environ.get("TRITON_ALL_BLOCKS_PARALLEL", "").lower() in ("1", "true")
 
 
 def check_kernel(program: Program, types: Sequence[Any], double_buffered: bool) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 FOR_CUDA = ("num_warps", "num_stages", "maxnreg", "enable_fp_fusion")
 # These tune Ascend's compiler, or are stock Triton's, and change no value.
 _OTHERS = """add_auto_scheduling allow_fp8e4nv auto_blockify_size auto_tile_and_bind_subblock
-auto_vectorize_v2_max_fused_ops_num bisheng_options cluster_dims compile_mode compile_on_910_95 debug
-disable_auto_inject_block_sync disable_fma disable_size_align_for_cast
+auto_vectorize_v2_max_fused_ops_num bisheng_options cluster_dims compile_mode compile_on_910_95
+debug disable_auto_inject_block_sync disable_fma disable_size_align_for_cast
 disable_tightly_coupled_buffer_reuse enable_auto_bind_sub_block enable_auto_vectorize_v2
 enable_bishengir_simt_optimization enable_cce_vf_auto_sync enable_cce_vf_remove_membar
 enable_drop_unit_dims enable_flatten enable_hivm_auto_cv_balance enable_mask_fallback_conversion

@@ -22,7 +22,7 @@ def origins(program: Program) -> dict[Op, set[int]]:
                 edges += [(found[source], found[target]) for source in sources]
     while any(not source <= target for source, target in edges):
         for source, target in edges:
-            target |= source
+            target.update(source)
     return {op: found[op.operands[0]] for op in program.body.walk() if op.name in ACCESSES}
 
 

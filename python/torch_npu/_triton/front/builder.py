@@ -1,4 +1,4 @@
-"""Stands in for Triton's MLIR builder, whose blocks must be powers of two, and records a `Block`."""
+"""Stands in for Triton's MLIR builder, whose sizes must be powers of two. Records a `Block`."""
 
 import contextlib
 import functools

@@ -136,7 +136,7 @@ class _Padder:
         return builder.create_reshape(taken, _grown(target), False)
 
     def _renumber(self, flat: Value, old: _Shape, new: _Shape) -> Value:
-        """The flat position in a block of shape `new` of what is at `flat` in one of shape `old`."""
+        """From flat positions in the shape `old` to those of the same indices in `new`."""
         builder = self._builder
         total = builder.full(flat.type, 0)
         for axis, size in enumerate(old):
