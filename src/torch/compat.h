@@ -14,9 +14,10 @@ inline constexpr bool kQuantileCastsToDouble = TORCH_VERSION_MAJOR > 2 || TORCH_
 // The flag is BACKEND_DEFAULT in PyTorch 2.11, and the bit TIMING, of the same value, in 2.16.
 inline bool is_timed(c10::EventFlag flag) { return (static_cast<unsigned>(flag) & 1U) != 0; }
 
-// Lets a guard override, in any version, what PyTorch 2.16's interface has and 2.11's lacks.
+// Lets a guard override, in any version, what PyTorch 2.16's interface has and 2.10's lacks.
 // NOLINTBEGIN(readability-identifier-naming, modernize-use-override)
 struct GuardInterface : c10::impl::DeviceGuardImplInterface {
+  virtual void* getStreamNativeHandle(c10::Stream stream) const = 0;
   virtual bool isStreamCapturing(const c10::Stream& stream) const = 0;
   virtual uint64_t getStreamCaptureId(const c10::Stream& stream) const = 0;
   virtual void waitStream(const c10::Stream& waiter, const c10::Stream& source) const = 0;

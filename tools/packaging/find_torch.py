@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-OLDEST = (2, 11)
+OLDEST = (2, 10)
 
 # Does not import torch, which is slow and would load the plug-in that is being replaced.
 _PROBE = """
