@@ -11,6 +11,7 @@
 #include "runtime/error.h"
 #include "runtime/exit.h"
 #include "runtime/findings.h"
+#include "runtime/memory_setting.h"
 #include "runtime/rule_table.h"
 
 namespace anynpu {
@@ -119,8 +120,8 @@ bool is_forked_child() noexcept { return g_forked.load(std::memory_order_relaxed
 
 uint64_t device_capacity(int device) {
   check_device(device);
-  const uint64_t machine = engine().memory_info(device).total;
-  return applies(rules::kDeviceMemory) ? std::min(settings().chip.memory_bytes, machine) : machine;
+  const uint64_t offered = memory_setting().value_or(engine().memory_info(device).total);
+  return applies(rules::kDeviceMemory) ? std::min(settings().chip.memory_bytes, offered) : offered;
 }
 
 }  // namespace anynpu

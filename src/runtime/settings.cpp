@@ -1,6 +1,7 @@
 #include "runtime/settings.h"
 
 #include "runtime/error.h"
+#include "runtime/memory_setting.h"
 
 namespace anynpu {
 namespace {
@@ -49,6 +50,7 @@ RuleMode read_rules() {
 }  // namespace
 
 const Settings& settings() {
+  [[maybe_unused]] static const std::optional<uint64_t> checked_with_the_rest = memory_setting();
   // Never destroyed: tensors may be freed while the process exits.
   static const Settings* const values =
       new Settings{.engine = read_engine(),

@@ -1,5 +1,6 @@
 #include "acl/core/allocations.h"
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <map>
@@ -9,6 +10,7 @@
 #include "acl/core/status.h"
 #include "runtime/devices.h"
 #include "runtime/fork.h"
+#include "runtime/memory_setting.h"
 
 namespace anynpu::acl {
 namespace {
@@ -30,7 +32,8 @@ std::array<std::atomic<size_t>, kMaxDevices> g_device_bytes{};
 
 // Null if the chip, or the machine behind it, has no room.
 void* take_device_memory(const Block& block) {
-  const uint64_t capacity = settings().chip.memory_bytes;
+  const uint64_t on_chip = settings().chip.memory_bytes;
+  const uint64_t capacity = std::min(on_chip, memory_setting().value_or(on_chip));
   std::atomic<size_t>& used = g_device_bytes.at(block.device);
   const bool fits = used.fetch_add(block.bytes) + block.bytes <= capacity;
   void* memory = fits ? engine().allocate(block.device, block.bytes) : nullptr;

@@ -11,6 +11,7 @@
 #include "runtime/engine.h"
 #include "runtime/host/host_event.h"
 #include "runtime/host/host_stream.h"
+#include "runtime/memory_setting.h"
 
 namespace anynpu {
 namespace {
@@ -39,7 +40,8 @@ uint64_t available_memory() {
 void* take_from_system(size_t bytes) {
   void* block = nullptr;
   if (bytes < kMappedBytes) return posix_memalign(&block, 64, bytes) == 0 ? block : nullptr;
-  block = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  block = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
+               -1, 0);
   if (block == MAP_FAILED) return nullptr;
   madvise(block, bytes, MADV_HUGEPAGE);
   return block;
@@ -82,7 +84,8 @@ class HostEngine final : public Engine {
   }
 
  private:
-  const uint64_t total_ = available_memory();
+  // A device may be given more than the machine has, since only written pages count.
+  const uint64_t total_ = std::max(available_memory(), memory_setting().value_or(0));
   std::atomic<uint64_t> used_{0};
 };
 

@@ -4,6 +4,7 @@
 
 #include "runtime/capture.h"
 #include "runtime/devices.h"
+#include "runtime/host/pages.h"
 #include "runtime/host/parallel.h"
 #include "runtime/settings.h"
 #include "runtime/status.h"
@@ -62,6 +63,7 @@ void HostStream::copy(void* dst, const void* src, size_t bytes) {
 void HostStream::fill(void* dst, uint8_t value, size_t bytes) {
   if (bytes == 0) return;
   launch("memset", [=] {
+    if (value == 0) return zero_bytes(dst, bytes);
     parallel_for(static_cast<int64_t>(bytes), kBytesPerThread, [=](int64_t begin, int64_t end) {
       std::memset(static_cast<char*>(dst) + begin, value, end - begin);
     });

@@ -10,6 +10,7 @@
 #include "runtime/findings.h"
 #include "runtime/host/host_stream.h"
 #include "runtime/memory/shared_blocks.h"
+#include "runtime/memory_setting.h"
 #include "runtime/rule_table.h"
 #include "runtime/stream_registry.h"
 
@@ -169,10 +170,10 @@ void DeviceMemory::fail_out_of_memory(const std::string& request) {
     report_rule(rules::kDeviceMemory, concat(request, " asked for, with ", format_bytes(allocated),
                                              " of ", format_bytes(on_chip), " in use"));
   }
-  const bool chip_is_limit = capacity_ == settings().chip.memory_bytes;
+  std::string limiter = memory_setting() ? "ANYNPU_MEMORY sets" : "this machine can give";
+  if (capacity_ == on_chip) limiter = concat("an ", settings().chip.name, " has");
   fail(ErrorCode::kMemory, "NPU out of memory. Tried to allocate ", request, " (NPU ", device_,
-       "; ", format_bytes(capacity_), " total capacity, which is what ",
-       chip_is_limit ? concat("an ", settings().chip.name, " has") : "this machine can give", "; ",
+       "; ", format_bytes(capacity_), " total capacity, which is what ", limiter, "; ",
        format_bytes(allocated), " already allocated; ",
        format_bytes(engine().memory_info(device_).free), " free on this machine",
        fraction_ < 1 ? concat("; ", format_bytes(limit()), " allowed") : "", ")");

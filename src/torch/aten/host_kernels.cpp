@@ -34,6 +34,7 @@ void register_host_kernels(torch::Library& aten) {
   register_host_products(aten);
   register_host_rnn_cells(aten);
   register_host_batch_norm(aten);
+  register_host_zeros(aten);
 }
 
 }  // namespace anynpu::backend

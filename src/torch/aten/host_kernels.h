@@ -11,6 +11,7 @@ void register_host_kernels(torch::Library& aten);
 void register_host_products(torch::Library& aten);
 void register_host_rnn_cells(torch::Library& aten);
 void register_host_batch_norm(torch::Library& aten);
+void register_host_zeros(torch::Library& aten);
 
 template <class Function>
 void register_on_npu(torch::Library& aten, const char* name, Function function) {
