@@ -22,9 +22,13 @@ class _Machine:
         return f"anynpu, on its {self.engine} engine. There is no Ascend hardware."
 
 
-def _machine() -> _Machine:
+def _machine(board: int | None) -> _Machine:
     # Like the real tool, this lists every device, whichever ones a process is allowed to see.
     os.environ.pop("ASCEND_RT_VISIBLE_DEVICES", None)
+    # Unless ANYNPU_DEVICES fixes their number, there are as many as a launcher starts ranks.
+    # Clients ask any one of those boards for the driver's version.
+    if board is not None and board > 0:
+        os.environ["LOCAL_WORLD_SIZE"] = str(board + 1)
     # PyTorch would wrap the error for a bad setting in one of its own.
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
     from torch_npu import _C
@@ -103,7 +107,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("-c", dest="chip", type=int, choices=[0], help="the device's only chip")
     options = parser.parse_args(argv)
     try:
-        print(_report(_machine(), options))
+        print(_report(_machine(options.id if options.type else None), options))
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         print(f"npu-smi: {error}", file=sys.stderr)
         return 1

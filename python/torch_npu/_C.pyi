@@ -108,6 +108,9 @@ def _set_sync_debug_mode(mode: int, /) -> None: ...
 _npu_set_thread_affinity: Callable[..., None]
 _npu_reset_thread_affinity: Callable[[], None]
 _npu_hostEmptyCache: Callable[[], None]
+_npu_get_soc_version: Callable[[], int]
+_npu_releasePool: Callable[[int, tuple[int, int]], None]
+_NPUTaskGroupHandle: type
 
 def _start_timeline() -> None: ...
 def _stop_timeline() -> list[tuple[int, int, int, int]]: ...

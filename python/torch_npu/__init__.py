@@ -36,7 +36,7 @@ __all__ += [name for name in _operators if not name.startswith("_")]
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("contrib", "profiler"):
+    if name in ("atb", "contrib", "op_plugin", "profiler"):
         return importlib.import_module(f"{__name__}.{name}")
     raise _activation.missing_operator(__name__, name)
 
@@ -44,5 +44,8 @@ def __getattr__(name: str) -> Any:
 def _autoload() -> None:
     """Importing this package has already activated the device."""
 
+
+_apply_all_patches = _autoload
+_apply_patches = _activation.apply_patches
 
 _activation.follow_environment()

@@ -4,13 +4,14 @@ import functools
 import importlib
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
 
-from anynpu import _cann
+from anynpu import _cann, _vllm_ascend
 from torch_npu import _C, _compiler_hooks, _cores, _exit, _hidden_cuda, _printing, _warnings, npu
 from torch_npu._patches import Patch
 from torch_npu.distributed import _registration, distributed_c10d
@@ -32,6 +33,8 @@ def activate() -> None:
     torch._register_device_module("npu", npu)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     _add_names()
+    # On an Ascend machine the login shell sets it, and libraries count on that.
+    os.environ["ASCEND_HOME_PATH"] = os.environ.get("ASCEND_HOME_PATH") or str(_cann.home())
     _exit.install()
     _registration.register()
     if _C._engine_name() == "host":
@@ -51,6 +54,7 @@ def activate() -> None:
     importlib.import_module("torch_npu._fake")
     importlib.import_module("torch_npu._silent_check.operator")
     _compiler_hooks.install()
+    _vllm_ascend.install()
     _start_checking_if_asked()
 
 
@@ -106,6 +110,14 @@ def _start_checking_if_asked() -> None:
         enable_npu_sanitizer()
 
 
+def apply_patches(patches: Sequence[Sequence[Any]]) -> None:
+    """Each is a dotted name under `torch`, and what to put there."""
+    patch = Patch("A program asked for it, through torch_npu._apply_patches.")
+    for path, value in patches:
+        *owners, name = path.split(".")
+        patch.set(functools.reduce(getattr, owners, torch), **{name: value})
+
+
 def follow_environment() -> None:
     """Starts what variables ask for. The package must be complete by now."""
     npu._lazy_call(_cores.follow_device)
@@ -114,11 +126,11 @@ def follow_environment() -> None:
         importlib.import_module("torch_npu.contrib.transfer_to_npu")
 
 
-def operators() -> dict[str, torch._ops.OpOverloadPacket]:
+def operators(spaces: Sequence[str] = ("npu", "atb")) -> dict[str, torch._ops.OpOverloadPacket]:
     """The operators that are also attributes of `torch_npu`."""
     found = {}
     for qualified in torch._C._dispatch_get_all_op_names():
         space, _, name = qualified.partition(".")[0].partition("::")
-        if space in ("npu", "atb"):
+        if space in spaces:
             found[name] = getattr(getattr(torch.ops, space), name)
     return found

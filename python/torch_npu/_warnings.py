@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 from types import FrameType
 
-_OUR_PACKAGES = ("torch", "torch_npu", "anynpu")
+_OUR_PACKAGES = ("torch", "torch_npu", "anynpu", "npugraph_ex", "torchair")
 
 
 def should_warn() -> bool:

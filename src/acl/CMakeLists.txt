@@ -44,7 +44,10 @@ install(DIRECTORY ${headers}/ DESTINATION ${include_dir})
 
 configure_file(ascend_toolkit_install.info.in ascend_toolkit_install.info @ONLY)
 configure_file(driver_version.info.in driver/version.info @ONLY)
-install(FILES ${CMAKE_CURRENT_BINARY_DIR}/ascend_toolkit_install.info DESTINATION ${ANYNPU_CANN_DIR})
+cmake_path(SET machine_dir NORMALIZE ${ANYNPU_CANN_DIR}/${CMAKE_SYSTEM_PROCESSOR}-linux)
+foreach(folder ${ANYNPU_CANN_DIR} ${machine_dir})  # Programs look in either.
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/ascend_toolkit_install.info DESTINATION ${folder})
+endforeach()
 install(DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/driver DESTINATION ${ANYNPU_CANN_DIR})
 
 include(CMakePackageConfigHelpers)

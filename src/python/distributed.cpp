@@ -32,7 +32,13 @@ void bind_options(const py::handle& group) {
            [](const GroupOptions& self, const py::dict& /*memo*/) {
              return c10::make_intrusive<GroupOptions>(self);
            })
-      .def_readwrite("op_timeout", &GroupOptions::op_timeout)
+      // Ascend's reads 10 s until it is set, and no call is held to that.
+      .def_property(
+          "op_timeout",
+          [](const GroupOptions& self) {
+            return self.op_timeout.count() != 0 ? self.op_timeout : std::chrono::seconds(10);
+          },
+          [](GroupOptions& self, std::chrono::milliseconds timeout) { self.op_timeout = timeout; })
       .def_readwrite("is_high_priority_stream", &GroupOptions::is_high_priority_stream)
       .def_readwrite("group_id", &GroupOptions::group_id)
       .def_readwrite("hccl_config", &GroupOptions::hccl_config);

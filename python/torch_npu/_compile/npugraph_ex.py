@@ -1,7 +1,7 @@
 """The `npugraph_ex` backend: `npugraphs`, after the user's passes."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch._inductor import pattern_matcher
@@ -14,6 +14,9 @@ from torch_npu._compile.replay import CAPTURE_LIMIT, replayed
 from torch_npu.utils import _graph_tree
 
 _replacements = pattern_matcher.PatternMatcherPass()
+# Whatever these say, moving inputs and all results are copied, and only what the program writes in
+# place is.
+_ALWAYS_SAFE = {"clone_input", "clone_output", "inplace_pass", "input_inplace_pass"}
 
 
 def register_replacement(
@@ -42,12 +45,18 @@ class Compiler:
         self._replaces = others.pop("pattern_fusion_pass", True)
         self._before = others.pop("post_grad_custom_pre_pass", None)
         self._after = others.pop("post_grad_custom_post_pass", None)
-        # Moving inputs and all results are always copied, which is safe whatever these say.
-        for name in others.keys() - {"clone_input", "clone_output"}:
+        for name in others.keys() - _ALWAYS_SAFE:
             _warnings.warn_no_effect(f"The npugraph_ex option {name}")
 
-    def backend(self) -> Callable[..., Any]:
-        return _graph_tree._backend(self._run_passes, self._limit)
+    def is_plain(self) -> bool:
+        """Whether the user has asked neither to change graphs nor to run them eagerly."""
+        changes = self._before or self._after or (self._replaces and _replacements.patterns)
+        return self._limit > 0 and not changes
+
+    def backend(
+        self, decompositions: Mapping[Any, Callable[..., Any]] | None = None
+    ) -> Callable[..., Any]:
+        return _graph_tree._backend(self._run_passes, self._limit, decompositions)
 
     def compile(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         """For a graph that has been through AOTAutograd."""

@@ -65,6 +65,8 @@ class Role:
 
 def replayed(run: Boxed, gm: GraphModule, role: Role, limit: int = CAPTURE_LIMIT) -> Boxed:
     """`run` computes what `gm`, a graph of npu tensors, does."""
+    if limit == 0:
+        return run
     if reason := _why_not_captured(gm):
         _log.info("Not capturing a graph that %s", reason)
         return run

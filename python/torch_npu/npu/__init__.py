@@ -4,7 +4,7 @@
 
 from typing import Any
 
-from torch_npu.npu import aclnn, amp, memory, npugraph_ex, random, streams, utils
+from torch_npu.npu import _recovery, aclnn, amp, memory, npugraph_ex, random, streams, utils
 from torch_npu.npu._devices import (
     _exchange_device,
     _get_device_index,
@@ -26,6 +26,7 @@ from torch_npu.npu._devices import (
 )
 from torch_npu.npu._dump import finalize_dump, init_dump, set_dump
 from torch_npu.npu._hardware import (
+    _get_uce_addr,
     check_uce_in_memory,
     current_blas_handle,
     get_device_limit,
@@ -44,6 +45,7 @@ from torch_npu.npu._hardware import (
     super_kernel_scope_begin,
     super_kernel_scope_end,
 )
+from torch_npu.npu._host_functions import _launch_host_func, _subscribe_report, _unsubscribe_report
 from torch_npu.npu._legacy_types import TYPES as _LEGACY_TYPES
 from torch_npu.npu._npugraph_handlers.npugraph_handler import (
     NpuGraphOpHandler,

@@ -171,6 +171,9 @@ def get_soc_version() -> int:
     return _C._chip().soc_version
 
 
+_C._npu_get_soc_version = get_soc_version
+
+
 def is_bf16_supported(including_emulation: bool = True) -> bool:
     """No chip emulates bfloat16, so the answer is the same either way."""
     return _C._chip().supports_bfloat16

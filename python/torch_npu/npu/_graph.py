@@ -167,7 +167,7 @@ class graph:
 
     def __enter__(self) -> None:
         synchronize(self.capture_stream.device)
-        torch.accelerator.empty_cache()  # A pool cannot use what is cached.
+        torch._C._accelerator_emptyCache()  # A pool cannot use what is cached.
         with contextlib.ExitStack() as stack:
             stack.enter_context(streams.stream(self.capture_stream))
             self.npu_graph.capture_begin(self.pool, self.capture_error_mode)

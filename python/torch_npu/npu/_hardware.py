@@ -36,6 +36,7 @@ super_kernel_scope_begin = _without_effect("super_kernel_scope_begin")
 super_kernel_scope_end = _without_effect("super_kernel_scope_end")
 
 # Callers act on what these return or do, so pretending would mislead them.
+_get_uce_addr = _refused("_get_uce_addr")
 check_uce_in_memory = _refused("check_uce_in_memory")
 npurt = _refused("npurt")
 obfuscation_calculate = _refused("obfuscation_calculate")

@@ -85,6 +85,14 @@ class Pool:
 _alive = weakref.WeakValueDictionary[tuple[PoolHandle, int], Pool]()
 
 
+def _release_pool(device: int, handle: PoolHandle) -> None:
+    """Ascend counts a pool's users by hand. Here it goes with the last of them."""
+    _existing_index(device)
+
+
+_C._npu_releasePool = _release_pool
+
+
 def _refuse_custom_allocator() -> NoReturn:
     raise NotImplementedError(
         "A custom allocator hands out Ascend's memory, and anynpu has none"
@@ -117,7 +125,7 @@ class MemPool:
         if getattr(self, "_pools", None):
             self._pools.clear()
             if not _C._npu_isCurrentStreamCapturing():
-                torch.accelerator.empty_cache()
+                torch._C._accelerator_emptyCache()
 
     @property
     def id(self) -> PoolHandle:

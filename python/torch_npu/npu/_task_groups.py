@@ -92,6 +92,9 @@ class TaskGroup:
             call.launch()
 
 
+_C._NPUTaskGroupHandle = TaskGroup
+
+
 class _Update:
     def __init__(self, group: TaskGroup) -> None:
         self.calls: list[Call] = []

@@ -1,4 +1,7 @@
-"""Memory statistics and limits, for each virtual device."""
+"""Memory statistics and limits, for each virtual device.
+
+Nothing here calls `torch.accelerator`, whose functions clients replace with these.
+"""
 
 import collections
 from collections.abc import Iterator
@@ -130,8 +133,8 @@ def memory_snapshot() -> list[dict[str, Any]]:
 
 
 def mem_get_info(device: Device = None) -> tuple[int, int]:
-    """Free and total bytes. The total is the smaller of the chip's and the machine's."""
-    return torch.accelerator.get_memory_info(_ready_index(device))
+    """Free and total bytes. The total is ANYNPU_MEMORY or the machine's, at most the chip's."""
+    return torch._C._accelerator_getMemoryInfo(_ready_index(device))
 
 
 def set_per_process_memory_fraction(fraction: float, device: Device = None) -> None:
@@ -152,7 +155,8 @@ def get_per_process_memory_fraction(device: Device = None) -> float:
 
 
 def empty_cache() -> None:
-    torch.accelerator.empty_cache()
+    if is_initialized():
+        torch._C._accelerator_emptyCache()
 
 
 def empty_virt_addr_cache() -> None:

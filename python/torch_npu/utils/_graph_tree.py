@@ -1,6 +1,6 @@
 """The `npugraphs` backend: each traced graph is captured and replayed, and no code is generated."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,7 @@ def _role(gm: GraphModule, *, backward: bool = False, saves: bool = False) -> Ro
 def _backend(
     prepare: Callable[[GraphModule, Sequence[Any]], object] | None = None,
     limit: int = CAPTURE_LIMIT,
+    decompositions: Mapping[Any, Callable[..., Any]] | None = None,
 ) -> Callable[..., Any]:
     """`prepare` may change each graph that AOTAutograd gives."""
 
@@ -48,6 +49,7 @@ def _backend(
         bw_compiler=compiler(backward=True),
         inference_compiler=compiler(),
         partition_fn=min_cut_rematerialization_partition,
+        decompositions=dict(decompositions or {}),
         keep_inference_input_mutations=True,
     )
 

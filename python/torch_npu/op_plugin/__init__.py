@@ -1,0 +1,1 @@
+"""Where Ascend's package keeps the Python side of its operators."""

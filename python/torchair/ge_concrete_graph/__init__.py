@@ -1,0 +1,1 @@
+"""Converters turn operators into nodes of Ascend's graph engine."""

@@ -1,0 +1,1 @@
+"""Importing this makes Ascend trace collectives. Here they are traced as they are."""
