@@ -25,7 +25,7 @@ ifneq ($(shell command -v ccache),)
 endif
 
 .PHONY: demo test test-python test-cpp test-install test-clients tsan asan fuzz bench build wheel \
-    lint format docs clean
+    lint format docs clean test-libraries test-training test-vllm-stable test-vllm-newest
 
 demo: build
 	$(python) examples/train_moe.py
@@ -36,8 +36,22 @@ test-python: build
 	$(python) -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
 
 # Unchanged third-party libraries on npu.
-test-clients: build $(if $(OFFLINE),,.venv/requirements-clients.txt .venv/llamafactory)
+test-clients: test-libraries $(if $(OFFLINE),,test-training test-vllm-stable test-vllm-newest)
+
+test-libraries: build $(if $(OFFLINE),,.venv/requirements-clients.txt .venv/llamafactory)
 	$(python) -m pytest tests/clients $(PYTEST_ARGS)
+
+# These clients each get an environment of their own, with anynpu installed as a user would.
+new_environment = $(PYTHON) -m venv build/$@ && . build/$@/bin/activate && \
+    pip install --quiet -r tools/clients/tests.txt
+
+test-training:
+	$(new_environment) && pip install --quiet "$(TORCH)" -r tools/clients/training.txt && \
+	    pip install --quiet . && python -m pytest tests/clients/training $(PYTEST_ARGS)
+
+test-vllm-stable test-vllm-newest: test-vllm-%:
+	$(new_environment) && PIP_QUIET=1 tools/clients/install-vllm.sh $* && \
+	    python -m pytest tests/clients/serving $(PYTEST_ARGS)
 
 bench: build
 	$(python) benchmarks/moe.py
