@@ -112,6 +112,7 @@ format: .venv/requirements-lint.txt
 
 docs: build
 	$(python) tools/chip_rules_page.py > docs/chip-rules.md
+	$(python) tools/operator_limits_page.py > docs/operator-limits.md
 	$(python) tools/operators_page.py > docs/operators.md
 	$(python) tools/compatibility_page.py > docs/compatibility.md
 

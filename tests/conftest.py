@@ -7,8 +7,8 @@ os.environ.setdefault("ANYNPU_DEVICES", "2")
 os.environ.setdefault("OMP_NUM_THREADS", "2")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
-# So that this process can call the operators of every chip. It is read once, by the import below.
-os.environ["ANYNPU_WAIVE"] = "missing-operator"
+# So that this process can call the operators and casts of every chip. The import below reads it.
+os.environ["ANYNPU_WAIVE"] = "missing-operator,cast-dtype"
 
 import hypothesis
 import pytest

@@ -4,5 +4,5 @@ import torch
 
 import torch_npu  # noqa: F401
 
-weights = torch.ones(4, device="npu").to(torch.float8_e4m3fn)
+weights = torch.ones(4).to(torch.float8_e4m3fn).to("npu")
 print((weights != 0).sum().item())

@@ -1,8 +1,8 @@
-"""float8 is only used for storage."""
+"""float8 is only used for storage, and cast on the CPU."""
 
 import torch
 
 import torch_npu  # noqa: F401
 
-weights = torch.ones(4, device="npu").to(torch.float8_e4m3fn)
-print((weights.half() != 0).sum().item())
+weights = torch.ones(4).to(torch.float8_e4m3fn)
+print((weights.half().to("npu") != 0).sum().item())

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from anynpu import _cann, _info
 from anynpu._check import command as check
+from anynpu._record import command as record
 
 
 def _env(_: argparse.Namespace) -> int:
@@ -37,6 +38,14 @@ def _parser() -> argparse.ArgumentParser:
             description="Runs a script with the sanitizer and all chip rules. The exit status is 0 "
             "if it is clean, 1 if errors were found, and the script's own if it fails.",
             allow_abbrev=False,
+        )
+    )
+    record.add_arguments(
+        commands.add_parser(
+            "record",
+            help="write a script that learns the operators' limits from a real chip",
+            description="Writes a script that needs only torch and Huawei's torch_npu. Run on an "
+            "Ascend machine, it writes a profile for ANYNPU_PROFILE.",
         )
     )
     commands.add_parser(

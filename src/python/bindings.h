@@ -32,6 +32,7 @@ void bind_distributed(py::module_& module);
 void bind_memory(py::module_& module);
 void bind_sharing(py::module_& module);
 void bind_graphs(py::module_& module);
+void bind_limits(py::module_& module);
 void bind_sanitizer(py::module_& module);
 void bind_trace_callbacks(py::module_& module);
 

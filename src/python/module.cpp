@@ -171,6 +171,7 @@ PYBIND11_MODULE(_C, module) {
   anynpu::python::bind_distributed(module);
   anynpu::python::bind_sharing(module);
   anynpu::python::bind_graphs(module);
+  anynpu::python::bind_limits(module);
   anynpu::python::bind_sanitizer(module);
   anynpu::python::bind_trace_callbacks(module);
 }

@@ -9,7 +9,6 @@
 #include "runtime/host/work_queue.h"
 #include "runtime/sanitizer/memory_use.h"
 #include "torch/device/streams.h"
-#include "torch/forward/operator_rules.h"
 #include "torch/trace/accesses.h"
 #include "torch/trace/pinned_memory.h"
 
@@ -124,12 +123,6 @@ void bind_sanitizer(py::module_& module) {
     if (trace::active()) backend::trace_host_use(name, tensor, /*writes=*/false, partial);
   });
   module.def("_note_exposed", &backend::note_exposed);
-
-  module.def("_check_operator", [](std::string_view op, const std::vector<at::ScalarType>& dtypes) {
-    backend::DTypeSet set = 0;
-    for (const at::ScalarType dtype : dtypes) set |= backend::dtype_bit(dtype);
-    backend::check_operator_rules(op, set);
-  });
 }
 
 }  // namespace anynpu::python

@@ -1,13 +1,23 @@
 # libanynpu holds all runtime state, so that the C API and PyTorch see the same streams.
 # libanynpu_cuda is loaded by it at run time. The operators add their sources to both.
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp host/*.cpp memory/*.cpp sanitizer/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp host/*.cpp memory/*.cpp rules/*.cpp sanitizer/*.cpp)
 add_library(anynpu SHARED ${sources})
 target_include_directories(anynpu PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
 target_link_libraries(anynpu PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 # Worker threads and fork handlers outlive a dlclose().
 target_link_options(anynpu PRIVATE LINKER:-z,nodelete)
 install(TARGETS anynpu EXPORT anynpu LIBRARY DESTINATION ${ANYNPU_LIB_DIR})
+
+# The tables of rules/ are compiled in, as string literals.
+foreach(table operators.txt sources.txt)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS rules/${table})
+  file(READ rules/${table} text)
+  string(REGEX REPLACE "  +" " " text "${text}")
+  file(CONFIGURE OUTPUT tables/${table}.inc CONTENT "R\"table(@text@)table\"\n" @ONLY)
+endforeach()
+set_source_files_properties(rules/claims.cpp PROPERTIES
+                            INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR}/tables)
 
 if(ANYNPU_CUDA)
   file(GLOB sources CONFIGURE_DEPENDS cuda/*.cu)

@@ -12,18 +12,34 @@ inline constexpr Rule kFloat64Cast{
     "A cast that changes only the dtype to float64, such as `.double()`, gives float32.",
     "Compute in float32, or move the tensor to the CPU first."};
 
-inline constexpr Rule kFloat64Matmul{
-    "float64-matmul", kAllFamilies, RuleBasis::kKnown,
-    "Matrix products refuse float64. So do other kernels, of which there is no list.",
-    "Compute in float32, or move the tensors to the CPU first."};
+inline constexpr Rule kFloat64Matmul{"float64-matmul", kAllFamilies, RuleBasis::kKnown,
+                                     "Matrix products refuse float64.",
+                                     "Compute in float32, or move the tensors to the CPU first."};
+
+inline constexpr Rule kOperatorDtype{
+    "operator-dtype", kAllFamilies, RuleBasis::kKnown,
+    "A standard operator refuses a dtype that its kernel lacks. [The table](operator-limits.md) "
+    "lists them for each chip.",
+    "Cast to a dtype of the list, or move the tensors to the CPU first."};
+
+inline constexpr Rule kCastDtype{
+    "cast-dtype", kAllFamilies, RuleBasis::kKnown,
+    "Chips before the 950 cannot cast to or from float8, nor the 910A to or from bfloat16.",
+    "Cast on the CPU, and move the result."};
+
+inline constexpr Rule kUnlistedCall{
+    "unlisted-call", kAllFamilies, RuleBasis::kManual,
+    "Upstream does not list this dtype or rank for a standard operator, or another chip refuses "
+    "it. Some such calls work. [The table](operator-limits.md) has them all.",
+    "Use what is listed, or settle it on a chip with `anynpu record`."};
 
 inline constexpr Rule kBFloat16{"bfloat16", k910A | k310P, RuleBasis::kKnown,
-                                "Kernels refuse bfloat16. It can be stored, copied and cast.",
+                                "Kernels refuse bfloat16. It can be stored and copied.",
                                 "Use float16 unless torch.npu.is_bf16_supported()."};
 
 inline constexpr Rule kFloat8{"float8", kBeforeA2 | kA2 | kA3, RuleBasis::kManual,
-                              "float8 can be stored, copied and cast, but not computed on.",
-                              "Cast to float16 or bfloat16 first."};
+                              "float8 can be stored and copied, but not computed on.",
+                              "Cast to float16 or bfloat16 on the CPU first."};
 
 inline constexpr Rule kChannelsLast{
     "channels-last", kAllFamilies, RuleBasis::kKnown,
@@ -56,8 +72,7 @@ inline constexpr Rule kCompressedMask{
 inline constexpr Rule kCpuFallback{
     "cpu-fallback", kAllFamilies, RuleBasis::kManual,
     "An operator without a kernel runs on the CPU, which waits for the stream and copies both "
-    "ways. These include `fmax`, `fmin`, `hypot`, `lgamma`, `mode`, `poisson`, `huber_loss`, most "
-    "of `torch.special`, and inverses, solvers and factorisations in `torch.linalg`.",
+    "ways. [The table](operator-limits.md#operators-that-run-on-the-cpu) lists them.",
     "Keep it out of hot loops, or build it from other operators."};
 
 inline constexpr Rule kDeviceMemory{
@@ -400,6 +415,9 @@ inline constexpr Rule kTritonUnsigned{
 inline constexpr std::array kAll{
     &kFloat64Cast,
     &kFloat64Matmul,
+    &kOperatorDtype,
+    &kCastDtype,
+    &kUnlistedCall,
     &kBFloat16,
     &kFloat8,
     &kMaxRank,

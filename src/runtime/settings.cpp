@@ -1,5 +1,6 @@
 #include "runtime/settings.h"
 
+#include "runtime/chip_profile.h"
 #include "runtime/error.h"
 #include "runtime/memory_setting.h"
 
@@ -34,7 +35,13 @@ std::optional<int> read_devices() {
 }
 
 Chip read_chip() {
-  const std::optional<Chip> chip = find_chip(read("ANYNPU_CHIP", "Ascend910B3"));
+  const ChipProfile* profile = active_profile();
+  const std::optional<Chip> chip =
+      find_chip(read("ANYNPU_CHIP", profile != nullptr ? profile->chip.c_str() : "Ascend910B3"));
+  if (!chip && profile != nullptr && read("ANYNPU_CHIP", "").empty()) {
+    fail(ErrorCode::kValue, "ANYNPU_PROFILE is of the unknown chip '", profile->chip,
+         "'. Set ANYNPU_CHIP to its nearest relative among: ", known_chip_names());
+  }
   if (!chip) reject("ANYNPU_CHIP", known_chip_names());
   return *chip;
 }

@@ -99,7 +99,7 @@ def test_out_stays_usable_after_its_kernel_resized_it_and_threw():
 def test_conjugate_and_negative_bits_reach_the_kernels():
     z = torch.randn(3, 3, dtype=torch.complex64)
     for function in (
-        lambda t: t.conj() @ t,
+        lambda t: t.conj() * t,
         lambda t: t.conj().imag * 2,
         lambda t: torch.empty_like(t).conj().copy_(t).resolve_conj(),
         lambda t: t.clone().conj_physical_(),

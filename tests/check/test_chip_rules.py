@@ -85,7 +85,7 @@ def test_what_our_operators_are_made_of_meets_no_rule(found):
 
 
 def test_a_check_goes_on_after_a_refusal(found):
-    wide = torch.eye(2, dtype=torch.float64, device="npu")
+    wide = torch.eye(2, dtype=torch.float64).npu()
     with torch.npu.stream(torch.npu.Stream()):
         torch.npu.synchronize()
         assert (wide @ wide).sum().item() == 2
@@ -136,8 +136,8 @@ for setting in json.loads(sys.argv[1]):
 """
 OLD = "bfloat16 bfloat16 float8? missing-operator missing-operator float64-matmul"
 EXPECTED = [
-    ({"ANYNPU_CHIP": "Ascend910A"}, OLD),
-    ({"ANYNPU_CHIP": "310P"}, OLD),
+    ({"ANYNPU_CHIP": "Ascend910A"}, "cast-dtype " + OLD),
+    ({"ANYNPU_CHIP": "310P"}, "unlisted-call? " + OLD),
     ({"ANYNPU_CHIP": "A2"}, "float8? float64-matmul"),
     ({"ANYNPU_CHIP": "A3"}, "float8? float64-matmul"),
     ({"ANYNPU_CHIP": "950"}, "float64-matmul"),

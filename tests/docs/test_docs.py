@@ -66,7 +66,7 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"{page.relative_to(ROOT)})" not in readme] == []
 
 
-@pytest.mark.parametrize("name", ["chip-rules", "operators", "compatibility"])
+@pytest.mark.parametrize("name", ["chip-rules", "operator-limits", "operators", "compatibility"])
 def test_a_generated_page_is_current(name):
     if name == "compatibility":
         pytest.importorskip("expecttest", reason="torch_npu.testing needs it")

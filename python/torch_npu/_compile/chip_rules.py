@@ -37,12 +37,16 @@ def install() -> None:
     )
 
 
+def _is_npu(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.device.type == "npu"
+
+
 def _meets_npu(args: Any, kwargs: Any) -> bool:
     on_npu = any(
         isinstance(one, FakeTensor) and one.device.type == "npu"
         for one in tensors_in((args, kwargs))
     )
-    return on_npu or "memory_format" in kwargs
+    return on_npu or "memory_format" in kwargs or "device" in kwargs
 
 
 class _RuleCheck(TorchDispatchMode):
@@ -56,20 +60,26 @@ class _RuleCheck(TorchDispatchMode):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if isinstance(func, OpOverload) and func.namespace == "aten" and not func.is_view:
-            _check(func, tensors_in((args, kwargs)), kwargs.get("memory_format"), result)
+            _check(func, args, kwargs, result)
         return result
 
 
-def _check(op: OpOverload, tensors: list[torch.Tensor], memory_format: Any, result: Any) -> None:
+def _check(op: OpOverload, args: Any, kwargs: Any, result: Any) -> None:
     name = op._schema.name
+    memory_format = kwargs.get("memory_format")
     chooses_format = op in (aten._to_copy.default, aten.empty.memory_format)
     if chooses_format and memory_format in _CHANNELS_LAST and result.device.type == "npu":
         _C._refuse("channels-last", f"{name}: the memory format {memory_format} is not supported")
 
     forwarded = op.has_kernel_for_dispatch_key(ENGINE_KEY)
-    on_npu = [tensor for tensor in tensors if tensor.device.type == "npu"]
-    if forwarded and on_npu:
-        _C._check_operator(name, [tensor.dtype for tensor in on_npu])
+    on_npu = [tensor for tensor in tensors_in((args, kwargs)) if _is_npu(tensor)]
+    gives_npu = any(_is_npu(tensor) for tensor in tensors_in(result))
+    if op in _COPIES:
+        source = args[1] if op is aten.copy_.default else args[0]
+        if gives_npu and _is_npu(source):
+            _C._check_cast(source.dtype, result.dtype)
+    elif gives_npu or (on_npu and kwargs.get("device") is None):
+        _C._check_operator(op._schema, forwarded, *args, **kwargs)
     for tensor in on_npu:
         if tensor.dim() > _MAX_RANK and (forwarded or op in _COPIES):
             detail = f"a tensor cannot be larger than 8 dimensions, got shape {list(tensor.shape)}"

@@ -1,7 +1,10 @@
 #include "ops/cast/cast.h"
 
+#include <array>
+
 #include "ops/cast/hifloat8.h"
 #include "ops/cast/strided_copy.h"
+#include "runtime/rules/breach.h"
 
 namespace anynpu::ops {
 
@@ -24,6 +27,21 @@ void decode_hifloat8(Call& call, const Tensor& self, DType dtype, Tensor& out) {
   }
 }
 
+void check_castable(const Call& call, DType from, DType to) {
+  static const auto kSets = [] {
+    std::array<DTypeSet, 256> sets{};
+    for (size_t number = 0; number < sets.size(); ++number) {
+      const auto dtype = static_cast<DType>(number);
+      if (size_of(dtype) > 0) sets.at(number) = find_dtypes(concat(dtype)).value_or(0);
+    }
+    return sets;
+  }();
+  const auto as_set = [](DType dtype) { return kSets.at(static_cast<uint8_t>(dtype)); };
+  if (const auto breach = limits::find_cast_breach(as_set(from), as_set(to))) {
+    call.limit(*breach->rule, false, breach->detail);
+  }
+}
+
 void cast(Call& call, const Tensor& self, DType dtype, Tensor& out) {
   using enum DType;
   if (self.dtype == kHiFloat8) return decode_hifloat8(call, self, dtype, out);
@@ -35,6 +53,7 @@ void cast(Call& call, const Tensor& self, DType dtype, Tensor& out) {
   call.check_tensor(self, types);
   call.output(out, dtype, self.shape);
   call.check_tensor(out, types);
+  check_castable(call, self.dtype, dtype);
 
   const int64_t count = self.numel();
   if (count == 0) return;

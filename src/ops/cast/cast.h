@@ -15,6 +15,9 @@ ANYNPU_API void cast(Call& call, const Tensor& self, DType dtype, Tensor& out);
 ANYNPU_API void encode_hifloat8(Call& call, const Tensor& self, DType code_dtype, Tensor& out);
 ANYNPU_API void decode_hifloat8(Call& call, const Tensor& self, DType dtype, Tensor& out);
 
+// The chip's limits on the dtypes of a cast.
+ANYNPU_API void check_castable(const Call& call, DType from, DType to);
+
 struct Convert {
   static constexpr std::string_view kName = "convert";
 

@@ -16,6 +16,7 @@
 #include "torch/device/storage.h"
 #include "torch/device/streams.h"
 #include "torch/forward/aliases.h"
+#include "torch/forward/operator_rules.h"
 #include "torch/forward/twins.h"
 #include "torch/forward/values.h"
 #include "torch/measure/timeline.h"
@@ -37,6 +38,9 @@ void check_copy(const at::Tensor& dst, const at::Tensor& src) {
          " does not broadcast to the destination's shape ", dst.sizes());
   }
   at::assert_no_internal_overlap(dst);
+  if (dst.dtype() != src.dtype() && dst.is_privateuseone() && src.is_privateuseone()) {
+    check_cast(src.scalar_type(), dst.scalar_type());
+  }
   if (is_internal(format_of(dst))) {
     refuse(rules::kInternalFormatWrite, concat(kName, ": the destination has an internal format"));
   }

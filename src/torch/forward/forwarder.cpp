@@ -52,8 +52,9 @@ class ForwardedCall {
 
   void run() {
     Stream& stream = current_stream(device_);
-    if ((dtypes_ & traits_.ruled_dtypes) != 0 && t_presized_family != traits_.family) [[unlikely]] {
-      check_operator_rules(traits_.name, dtypes_);
+    if ((dtypes_ & traits_.rules.ruled_dtypes()) != 0 && t_presized_family != traits_.family)
+        [[unlikely]] {
+      traits_.rules.check(torch::jit::last(stack_, traits_.argument_count));
     }
     trace::active() ? run_traced(stream) : run_on(stream);
   }

@@ -82,7 +82,7 @@ OperatorTraits::OperatorTraits(const c10::OperatorHandle& op, c10::DispatchKey n
       draws_without_generator(op.hasTag(at::Tag::nondeterministic_seeded)),
       reads_requires_grad(!is_structured(op) && !op.hasTag(at::Tag::pointwise) &&
                           !name.starts_with("aten::_foreach_")),
-      ruled_dtypes(ruled_dtypes_of(name)) {
+      rules(op.schema()) {
   for (size_t position = 0; position < argument_count; ++position) {
     const c10::Argument& argument = op.schema().arguments()[position];
     const std::optional<Kind> kind = kind_of(argument);

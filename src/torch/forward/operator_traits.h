@@ -44,7 +44,7 @@ struct OperatorTraits {
   bool synchronizes;  // The host needs a result's value or shape.
   bool draws_without_generator;
   bool reads_requires_grad;  // It may, to save more for the backward pass.
-  DTypeSet ruled_dtypes;     // With any of these, a call must go through check_operator_rules().
+  OperatorRules rules;
 };
 
 // Whether a meta function makes or checks its outputs, and its out= overload fills them.

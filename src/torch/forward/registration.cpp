@@ -8,6 +8,7 @@
 #include "torch/device/streams.h"
 #include "torch/forward/forwarder.h"
 #include "torch/forward/unboxed.h"
+#include "torch/forward/whole_operators.h"
 
 namespace anynpu::backend {
 namespace {
@@ -137,6 +138,7 @@ void register_forwarders(torch::Library& aten) {
       register_one(aten, *op, key);
     }
   }
+  register_whole_operators(aten);
 }
 
 }  // namespace anynpu::backend

@@ -60,7 +60,7 @@ class Route {
   // The stream, if the call may run on it unobserved.
   Stream* plain_stream(const Survey& survey) {
     if (survey.device < 0 || trace::observed() || any_stream_captures()) return nullptr;
-    c10::call_once(once_, [&] { ruled_dtypes_ = ruled_dtypes_of(op_.schema().name()); });
+    c10::call_once(once_, [&] { ruled_dtypes_ = OperatorRules(op_.schema()).ruled_dtypes(); });
     if ((survey.dtypes & ruled_dtypes_) != 0) return nullptr;
     Stream& stream = current_stream(survey.device);
     return settings().launch_blocking ? nullptr : &stream;

@@ -35,6 +35,7 @@ void dtype_cast(Op& op, In self, int64_t dtype, MaybeInt input_dtype, Out y) {
   }
   op.unsupported("input_dtype", from != self.dtype, "unless it is hifloat8 or the dtype of self");
   if (to == kHiFloat8) op.check_tensor(self, kFloats);
+  ops::check_castable(op, from, to);
   y = to == kHiFloat8 ? kEncodeHiFloat8({self->detach()})[0]
                       : self->to(to_scalar_type(to), /*non_blocking=*/false, /*copy=*/true);
 }

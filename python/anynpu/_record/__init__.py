@@ -1,0 +1,1 @@
+"""`anynpu record`: learns the limits of standard operators from a real chip."""
