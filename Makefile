@@ -62,6 +62,7 @@ bench: build
 	$(python) benchmarks/collectives.py
 	$(python) benchmarks/copies.py
 	$(python) benchmarks/overhead.py
+	$(python) benchmarks/triton_kernels.py
 	$(python) benchmarks/graphs.py
 	$(python) benchmarks/fused.py
 	$(python) benchmarks/silent_check.py

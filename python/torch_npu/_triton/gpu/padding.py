@@ -111,18 +111,29 @@ class _Padder:
         return [*operands[:position], mask]
 
     def _gather(self, x: Value, index: Value, axis: int) -> Value:
-        """A stray index would read outside shared memory. Nor can that hold every type."""
-        builder = self._builder
+        """From the flattened block: on one of more axes, the compiler may abort the process."""
+        builder, shape = self._builder, index.type.shape
         index = builder.create_int_cast(index, Type("int32"), True)
+        # A stray index would read outside shared memory.
         index = builder.create_and(index, builder.full(index.type, x.type.shape[axis] - 1))
+        flat = builder.full(index.type, 0)
+        for other, size in enumerate(x.type.shape):
+            digit = index if other == axis else builder.along(self._positions(size), other, shape)
+            flat = builder.create_add(builder.create_mul(flat, builder.full(flat.type, size)), digit)
+        x, flat = (builder.create_reshape(v, [v.type.numel], False) for v in (x, flat))
+        return builder.create_reshape(self._take(x, flat), shape, False)
+
+    def _take(self, x: Value, index: Value) -> Value:
+        """Shared memory holds neither pointers nor single bits."""
+        builder = self._builder
         if x.type.is_pointer:
-            taken = builder.create_gather(builder.create_ptr_to_int(x, Type("int64")), index, axis)
+            taken = builder.create_gather(builder.create_ptr_to_int(x, Type("int64")), index, 0)
             return builder.create_int_to_ptr(taken, x.type)
         if x.type.element == "int1":
             bytes_ = builder.create_int_cast(x, Type("int8"), False)
-            taken = builder.create_gather(bytes_, index, axis)
+            taken = builder.create_gather(bytes_, index, 0)
             return builder.create_icmpNE(taken, builder.full(taken.type, 0))
-        return builder.create_gather(x, index, axis)
+        return builder.create_gather(x, index, 0)
 
     def _reshape(self, x: Value, source: _Shape, target: _Shape) -> Value:
         builder = self._builder
