@@ -94,7 +94,7 @@ def case(name: str, tokens: int, device: str) -> tuple[Callable[[], None], torch
 
 def result(name: str, tokens: int, device: str) -> list[float]:
     """A sample of it. Lists cross between processes without shared memory."""
-    return case(name, tokens, device)[1].flatten()[::7].double().cpu().tolist()[:20000]
+    return case(name, tokens, device)[1].flatten()[::97].tolist()
 
 
 def processor_time(name: str, tokens: int, device: str) -> float:
@@ -113,6 +113,19 @@ def launch_time(name: str, tokens: int, device: str) -> float:
     return peer.microseconds(case(name, tokens, device)[0], 200, synchronize)
 
 
+def mend_stock_interpreter() -> None:
+    """With numpy 2.4, it cannot take a loop's bound from a tensor."""
+    from triton.runtime import interpreter
+
+    stock = interpreter._patch_lang_tensor
+
+    def patch(tensor: Any, scope: Any) -> None:
+        stock(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch
+
+
 def main() -> None:
     device = peer.engine_device()
     with mock.patch.dict(os.environ, TRITON_INTERPRET=str(int(device == "cpu"))):
@@ -121,6 +134,8 @@ def main() -> None:
     ratio = "stock / npu" if device == "cpu" else "npu / stock"
     print(f"{'kernel':14}{'tokens':>7}{'clock':>16}{'npu, us':>10}{'stock, us':>11}{ratio:>13}")
     with stock:
+        if device == "cpu":
+            stock.call(mend_stock_interpreter)
         for name in ("slot_mapping", "rms_norm", "swiglu", "rope"):
             for tokens in TOKENS:
                 expected = stock.submit(result, name, tokens, device)

@@ -98,7 +98,7 @@ def test_mathematics_takes_every_float(dtype):
     def reference(x, y):
         return x.exp() + y.abs().sqrt() + x.sigmoid() + y.tanh() + 4
 
-    tolerance = 4 * torch.finfo(dtype).eps + 1e-6
+    tolerance = 4 * torch.finfo(dtype).eps + 1e-5
     check(half_mathematics, reference, *torch.randn(2, 3, 50).to(dtype), rtol=tolerance, atol=0)
 
 

@@ -60,8 +60,10 @@ def test_a_compiled_launch_does_not_wait():
 
 
 def test_a_launch_on_another_device():
-    with torch.npu.device(1):
-        assert scaled(torch.ones(30, device="npu"), 2.0).tolist() == [2] * 30
+    x = torch.ones(30, device="npu:1")
+    assert scaled(x, 2.0).tolist() == [2] * 30
+    with pytest.raises(ValueError, match="`x` of scale is on npu:0, not on npu:1"):
+        scale[(2,)](x, x.to("npu:0"), 2.0, 30, BLOCK=24)
 
 
 def test_a_graph_replays_a_launch(either_way):
@@ -81,11 +83,10 @@ def test_a_graph_replays_a_launch(either_way):
 
 
 @triton.autotune([triton.Config({"BLOCK": size}) for size in (7, 48)], ["n"], reset_to_zero=["out"])
-@triton.heuristics({"HALVES": lambda arguments: arguments["x"].dtype.is_floating_point})
 @triton.jit
-def total(out, x, n, BLOCK: tl.constexpr, HALVES: tl.constexpr):
+def total(out, x, n, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.atomic_add(out, tl.sum(tl.load(x + at, at < n)) / (2 if HALVES else 1))
+    tl.atomic_add(out, tl.sum(tl.load(x + at, at < n)) / 2)
 
 
 def half_the_sum(x):
@@ -97,6 +98,12 @@ def half_the_sum(x):
 def test_autotuning():
     assert half_the_sum(torch.arange(100.0, device="npu")).item() == 2475
     assert total.best_config in total.configs
+
+
+def test_heuristics():
+    x = torch.ones(30, device="npu")
+    triton.heuristics({"BLOCK": lambda given: given["n"] // 2})(scale)[(2,)](x, x, 2.0, 30)
+    assert x.tolist() == [2] * 30
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])

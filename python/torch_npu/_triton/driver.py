@@ -14,6 +14,8 @@ from triton.backends.nvidia.driver import CudaDriver
 from torch_npu import _C, _hidden_cuda, npu
 
 _MEASURED_MILLISECONDS = 20  # For each configuration of an autotuned kernel, after its first run.
+_ACT_FOR_OTHERS = sys.stdlib_module_names | {"triton"}
+_USE_THE_GPU = ("torch_npu._triton.gpu.compiler", "torch_npu._triton.install")
 
 
 class _Utilities:
@@ -104,12 +106,12 @@ class NPUBackend(BaseBackend):  # type: ignore[misc]
 
 def _is_for_the_gpu(frame: FrameType | None) -> bool:
     """Whether Triton is working for PyTorch's compilers, or on a kernel for the GPU."""
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "triton":
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if module.partition(".")[0] not in _ACT_FOR_OTHERS:
+            return module in _USE_THE_GPU or _hidden_cuda.needs_the_truth(frame)
         frame = frame.f_back
-    if frame is None:
-        return True
-    ours = frame.f_globals.get("__name__", "").startswith("torch_npu._triton")
-    return ours or _hidden_cuda.needs_the_truth(frame)
+    return True
 
 
 class SharedDriver(CudaDriver):  # type: ignore[misc]

@@ -51,7 +51,7 @@ def _take_launches(is_supported: bool) -> None:
             from torch_npu._triton.launch import Launcher
 
             launcher = self._npu_launcher = Launcher(self)
-        return launcher(args, kwargs, grid, warmup)
+        return launcher(args, kwargs, grid, warmup, -1 if tensor is None else tensor.get_device())
 
     # After a graph break, Dynamo would try to compile the launch itself.
     frames: Any = torch._C._dynamo.eval_frame

@@ -72,13 +72,14 @@ class Kernel:
         self._code = code or Interpreter(program)
 
     def launch(self, grid: Grid, arguments: Sequence[Any]) -> None:
+        device = self._device
         if self._is_flat:
             values = [arguments[index] for (index,) in self._paths]
         else:
             values = [_at(arguments, path) for path in self._paths]
         for position in self._pointers:
             tensor = values[position]
-            if not (isinstance(tensor, torch.Tensor) and tensor.is_npu):  # type: ignore[attr-defined]
+            if type(tensor) is not torch.Tensor or tensor.is_cuda or tensor.get_device() != device:
                 values[position] = self._tensor_behind(position, tensor)
         limits.check_grid(self.name, grid)
         if not all(grid):
@@ -92,15 +93,17 @@ class Kernel:
                 alias = values[position].detach()
                 values[position] = alias if alias.is_cpu else _C._weak_ref_tensor(alias)
             if not self.is_compiled:
-                _C._run_at_replay(lambda: _in_turn(self._device)([self._code, grid, values]))
+                _C._run_at_replay(lambda: _in_turn(device)([self._code, grid, values]))
                 return
-        _in_turn(self._device)([self._code, grid, values])
+        _in_turn(device)([self._code, grid, values])
 
     def _tensor_behind(self, position: int, argument: Any) -> torch.Tensor:
         tensor = getattr(argument, "base", argument)  # What triton.reinterpret gives has one.
-        if isinstance(tensor, torch.Tensor) and (tensor.device.type == "npu" or tensor.is_pinned()):
-            return tensor
-        where = f"is on {tensor.device}" if isinstance(tensor, torch.Tensor) else "is no tensor"
+        here, where = torch.device("npu", self._device), "is no tensor"
+        if isinstance(tensor, torch.Tensor):
+            if tensor.device == here or (tensor.is_cpu and tensor.is_pinned()):
+                return tensor
+            where = f"is on {tensor.device}, not on {here}"
         raise ValueError(
             f"Pointer argument (at {position}) cannot be accessed from Triton (cpu tensor?): "
             f"`{self._names[position]}` of {self.name} {where}"

@@ -34,7 +34,10 @@ class Launcher:
         self._kernels: dict[Any, Kernel] = {}
         self._constants = [parameter.num for parameter in function.params if parameter.is_constexpr]
 
-    def __call__(self, args: Any, kwargs: dict[str, Any], grid: Any, warmup: bool) -> Kernel:
+    def __call__(
+        self, args: Any, kwargs: dict[str, Any], grid: Any, warmup: bool, device: int
+    ) -> Kernel:
+        """`device` is negative for the current one."""
         function = self._function
         for hook in function.pre_run_hooks:
             hook(*args, **kwargs)
@@ -43,7 +46,8 @@ class Launcher:
         if function.debug or knobs.runtime.debug:
             settings["debug"] = True
         interprets = knobs.runtime.interpret
-        device = _C._npu_getDevice()
+        if device < 0:
+            device = _C._npu_getDevice()
         # To a dict, 1, 1.0 and True are one key.
         kinds = [type(values[index]) for index in self._constants]
         key = (device, interprets, function.src, *signature, *kinds, *settings.items())

@@ -119,7 +119,9 @@ class _Padder:
         flat = builder.full(index.type, 0)
         for other, size in enumerate(x.type.shape):
             digit = index if other == axis else builder.along(self._positions(size), other, shape)
-            flat = builder.create_add(builder.create_mul(flat, builder.full(flat.type, size)), digit)
+            flat = builder.create_add(
+                builder.create_mul(flat, builder.full(flat.type, size)), digit
+            )
         x, flat = (builder.create_reshape(v, [v.type.numel], False) for v in (x, flat))
         return builder.create_reshape(self._take(x, flat), shape, False)
 

@@ -44,8 +44,10 @@ class Region:
         storage = tensor.untyped_storage()
         start = storage.data_ptr()
         origin = start + int(tensor.storage_offset()) * tensor.element_size()
+        if tensor.is_cpu and not _ON_HOST:  # Any other access waits for the GPU by itself.
+            torch.cuda.current_stream().synchronize()
         gpu = None if tensor.is_cpu else _gpu_of(tensor.get_device())
-        return Region(f"`{name}`", start, storage.nbytes(), origin, gpu)
+        return Region(f"`{name}`", start, storage.nbytes() if start else 0, origin, gpu)
 
     def elements(self, dtype: Any) -> Any:
         """All of it, as integers of that size."""
