@@ -22,6 +22,7 @@ CASES = {
     "reductions": lambda: language.test_reductions_and_scans.hypothesis.inner_test(3, 21),
     "dot": lambda: language.test_dot_keeps_full_precision(torch.float16),
     "slices": language.test_slices,
+    "rows": language.test_a_loop_fills_a_block_row_by_row,
     "histogram": language.test_histogram_and_gather,
     "block pointers": language.test_block_pointers,
     "control": lambda: language.test_each_program_goes_its_own_way.hypothesis.inner_test(

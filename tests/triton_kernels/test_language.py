@@ -195,6 +195,18 @@ def test_dot_keeps_full_precision(dtype):
 
 
 @triton.jit
+def scaled_product(x, y):
+    exponents = (tl.arange(0, 16)[:, None] % 3 - tl.arange(0, 2)[None, :]).to(tl.int8)
+    return tl.dot_scaled(x, exponents, "bf16", y.T, None, "bf16")
+
+
+def test_a_scaled_dot_takes_exponents():
+    x, y = torch.randint(-9, 9, (2, 16, 64)).bfloat16()
+    scales = 2.0 ** (torch.arange(16)[:, None] % 3 - torch.arange(64) // 32)
+    check(scaled_product, lambda x, y: (x * scales) @ y.float().T, x, y)
+
+
+@triton.jit
 def slices(x, y):
     row = extension.get_element(y, (1, 2)).to(tl.int32)
     part = extension.extract_slice(x, (row, 1), (2, 3), (1, 2))
@@ -211,6 +223,23 @@ def test_slices():
     expected = y.clone()
     expected[0:4:2, 3:6] = x[3:5, 1:7:2]
     check(slices, lambda *_: expected.flip(0).reshape(7, 5).T, x, y)
+
+
+@triton.jit
+def collect_rows(out, x):
+    program, start = tl.program_id(0), tl.full((5, 3), -1, tl.float32)
+    block = start
+    for i in range(program + 1):
+        row = tl.load(x + i * 3 + tl.arange(0, 3))[None, :]
+        block = extension.insert_slice(block, row, (program - i, 0), (1, 3), (1, 1))
+    tl.store(tile(out + program * 15, 5, 3), block + start)
+
+
+def test_a_loop_fills_a_block_row_by_row():
+    x, expected = torch.randn(4, 3), -torch.ones(4, 5, 3)
+    for program in range(4):
+        expected[program, : program + 1] = x[: program + 1].flip(0)
+    assert torch.equal(run(collect_rows, (4, 5, 3), x.dtype, x, grid=(4,)), expected - 1)
 
 
 @triton.jit

@@ -14,7 +14,7 @@ import triton
 from torch_npu._import_hooks import after_import
 from torch_npu._patches import Patch
 
-_VERSIONS = ("3.6",)
+_VERSIONS = ("3.6", "3.7", "3.8", "3.9")
 
 
 def install() -> None:
@@ -45,7 +45,7 @@ def _take_launches(is_supported: bool) -> None:
         if (launcher := vars(self).get("_npu_launcher")) is None:
             if not is_supported:
                 raise RuntimeError(
-                    f"anynpu runs kernels with Triton {' or '.join(_VERSIONS)}, but found "
+                    f"anynpu runs kernels with Triton {', '.join(_VERSIONS)}, but found "
                     f"{triton.__version__}"
                 )
             from torch_npu._triton.launch import Launcher
@@ -103,7 +103,7 @@ def _module(name: str, **names: Any) -> ModuleType:
 
 def _add_modules() -> None:
     from torch_npu._triton import limits
-    from torch_npu._triton.language import extension, libdevice
+    from torch_npu._triton.language import block_pointers, extension, libdevice
 
     patch = Patch("triton-ascend adds these names to Triton, and kernels import them.")
     name = "triton.language.extra.cann"
@@ -114,6 +114,9 @@ def _add_modules() -> None:
     patch.set(triton.language.extra, cann=cann)
     patch.set(triton.language.math, tanh=libdevice.tanh)
     patch.set(triton.runtime, libentry=libentry)
+    for name in ("make_block_ptr", "advance"):
+        if not hasattr(triton.language, name):
+            patch.set(triton.language, **{name: getattr(block_pointers, name)})
 
     # Libraries size their blocks by what CANN's package says of the chip.
     if importlib.util.find_spec("tbe") is None:

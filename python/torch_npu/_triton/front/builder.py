@@ -3,15 +3,15 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch_npu._triton.front.windows import Window
+from torch_npu._triton.language.windows import Window
 from torch_npu._triton.program import Block, Line, Op, Type, Value
 
 # Their result has the type of their last operand.
 ARITHMETIC = frozenset(
     """add sub mul sdiv udiv srem urem umulhi shl lshr ashr and or xor minsi minui maxsi maxui iabs
-    fadd fsub fmul fdiv frem fabs fma minimumf minnumf maximumf maxnumf select""".split()  # noqa: SIM905
+    fadd fsub fmul fdiv frem fabs fneg fma minimumf minnumf maximumf maxnumf select""".split()  # noqa: SIM905
 )
 # These compute in float32 at least.
 MATHEMATICS = frozenset(
@@ -22,6 +22,12 @@ CASTS = frozenset(
     int_to_ptr""".split()  # noqa: SIM905
 )
 _TYPE_NAMES = {"half": "fp16", "float": "fp32", "double": "fp64"}
+
+
+class CachePolicy(NamedTuple):
+    """What newer releases of Triton make an attribute of, for a load or a store."""
+
+    arguments: tuple[Any, ...]
 
 
 class _Combination:
@@ -129,6 +135,9 @@ class Builder:
     def get_block_ty(self, scalar: Type, shape: Sequence[int]) -> Type:
         return Type(scalar.element, _sizes(shape))
 
+    def get_cache_policy(self, *how: Any) -> CachePolicy:
+        return CachePolicy(how)
+
     def get_null_value(self, type_: Type) -> Value:
         return self.constant(type_.element, 0)
 
@@ -209,9 +218,6 @@ class Builder:
 
     def create_atomic_cas(self, pointer: Value, expected: Value, value: Value, *how: Any) -> Value:
         return self.make("atomic_cas", [pointer, expected, value], value.type, *how)
-
-    def create_make_block_ptr(self, *parts: Any) -> Window:
-        return Window(*parts[:4])
 
     def create_make_tensor_descriptor(self, *parts: Any) -> Window:
         return Window(*parts[:3])

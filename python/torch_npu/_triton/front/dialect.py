@@ -12,16 +12,33 @@ from triton.language.core import _unwrap_if_constexpr as plain
 from triton.language.core import builtin
 
 from torch_npu._triton.front.functions import as_jit, is_interpreted
-from torch_npu._triton.language import extension
+from torch_npu._triton.language import block_pointers, extension
 
 _ON_EVERY_FLOAT = "exp exp2 log log2 cos sin sqrt sqrt_rn rsqrt div_rn erf floor"
-_METHODS = ("extract_slice", "insert_slice", "get_element", "cast", "index_select_simd")
+_METHODS = {
+    "advance": block_pointers.advance,
+    **{
+        name: getattr(extension, name)
+        for name in ("extract_slice", "insert_slice", "get_element", "cast", "index_select_simd")
+    },
+}
 
 
 @builtin
-def _load(*args: Any, care_padding: Any = True, _semantic: Any = None, **kwargs: Any) -> Any:
-    """Lanes that are masked off hold zeros, even where the kernel does not care."""
-    return tl.load(*args, **kwargs, _semantic=_semantic)
+def _cat(
+    input: Any, other: Any, can_reorder: Any = False, dim: Any = 0, _semantic: Any = None
+) -> Any:
+    """Keeps the order, and takes blocks of different lengths."""
+    axis = plain(dim) % len(input.shape)
+    count = int(input.shape[axis])
+    index = _semantic.arange(0, count + int(other.shape[axis]))
+    first = _semantic.less_than(index, count)
+    left = _semantic.take(input, axis, _semantic.where(first, index, 0))
+    right = _semantic.take(
+        other, axis, _semantic.where(first, 0, _semantic.sub(index, count, False))
+    )
+    spread = _semantic.builder.along(first.handle, axis, left.handle.type.shape)
+    return _semantic.where(tl.tensor(spread, left.type.with_element_ty(tl.int1)), left, right)
 
 
 @builtin
@@ -66,7 +83,12 @@ def _max(
 def _replacements() -> dict[int, Callable[..., Any]]:
     """By the identity of the stock function: hashing a JITFunction would parse it."""
     pairs = [
-        (tl.load, _load),
+        (tl.load, block_pointers.load),
+        (tl.store, block_pointers.store),
+        (tl.tensor.store, block_pointers.store),
+        (tl.make_block_ptr, block_pointers.make_block_ptr),
+        (tl.advance, block_pointers.advance),
+        (tl.cat, _cat),
         (tl.cdiv, _cdiv),
         (tl.ceil, _ceil),
         (tl.max, _max),
@@ -91,4 +113,4 @@ def method(tensor: Any, name: str) -> Any:
     """A method that stock Triton's generator would not find, or None."""
     if is_interpreted(function := getattr(tl, name, None)) and hasattr(tl.tensor, name):
         return BoundJITMethod(tensor, as_jit(function))
-    return getattr(extension, name).__get__(tensor) if name in _METHODS else None
+    return _METHODS[name].__get__(tensor) if name in _METHODS else None

@@ -14,13 +14,13 @@ import triton.language as tl
 from triton.compiler.code_generator import CodeGenerator
 from triton.compiler.errors import CompilationError
 from triton.language.core import _unwrap_if_constexpr as plain
-from triton.runtime.jit import ConstexprFunction, get_jit_fn_file_line
+from triton.runtime.jit import ConstexprFunction
 
 from torch_npu._triton.front import dialect
 from torch_npu._triton.front.builder import Builder
-from torch_npu._triton.front.functions import as_jit
+from torch_npu._triton.front.functions import as_jit, first_line
 from torch_npu._triton.front.semantic import Semantic
-from torch_npu._triton.front.windows import flatten, rebuild
+from torch_npu._triton.front.values import flatten, rebuild
 from torch_npu._triton.program import Block, Line, Value
 
 _RESULT = "return"  # The name under which a scope holds the function's result.
@@ -39,7 +39,7 @@ class Generator(CodeGenerator):  # type: ignore[misc]
     lscope: _Scope
 
     def __init__(self, context: Any, function: Any, builder: Builder) -> None:
-        file, line = get_jit_fn_file_line(function)
+        self._first_line = first_line(function)
         super().__init__(
             context,
             None,
@@ -51,8 +51,8 @@ class Generator(CodeGenerator):  # type: ignore[misc]
             module_map=builder.module_map,
             is_gluon=False,
             module=builder,
-            file_name=file,
-            begin_line=line,
+            file_name=self._first_line.file,
+            begin_line=self._first_line.number,
         )
         self.builder, self.semantic = builder, Semantic(builder)
         # Lines of a library's function are of no use to whoever wrote the kernel.
@@ -68,8 +68,8 @@ class Generator(CodeGenerator):  # type: ignore[misc]
             return None
         outer = self.builder.line
         if self._has_lines and hasattr(node, "lineno"):
-            number = self.begin_line + node.lineno
-            self.builder.line = Line(self.file_name, number, self.function_name)
+            file, number, name = self._first_line
+            self.builder.line = Line(file, number + node.lineno - 1, name)
         try:
             return ast.NodeVisitor.visit(self, node)
         except CompilationError:

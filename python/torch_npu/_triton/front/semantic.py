@@ -5,9 +5,10 @@ from typing import Any
 
 import triton.language as tl
 from triton._C.libtriton import ir
+from triton.language.core import _unwrap_if_constexpr as plain
 from triton.language.semantic import TritonSemantic
 
-from torch_npu._triton.front.windows import Window
+from torch_npu._triton.language.windows import Window
 
 _PRECISIONS = {"ieee": "IEEE", "hf32": "TF32", "tf32": "TF32"}
 
@@ -48,20 +49,34 @@ class Semantic(TritonSemantic):  # type: ignore[misc]
         handle = self.builder.create_gather(x.handle, spread, axis)
         return tl.tensor(handle, tl.block_type(x.dtype, shape))
 
-    def cat(self, a: Any, b: Any, can_reorder: bool) -> Any:
-        if len(a.shape) != 1 or len(b.shape) != 1 or not can_reorder:
-            raise ValueError("cat takes two vectors, and can_reorder=True")
-        count = int(a.shape[0])
-        index = self.arange(0, count + int(b.shape[0]))
-        first = self.less_than(index, self.to_tensor(count))
-        left = self.take(a, 0, self.where(first, index, 0))
-        right = self.take(b, 0, self.where(first, 0, self.sub(index, count, False)))
-        return self.where(first, left, right)
-
     def _str_to_dot_input_precision(self, name: str) -> Any:
         if name.lower() not in _PRECISIONS:
             raise ValueError(f"input_precision must be one of {list(_PRECISIONS)}, got {name!r}")
         return getattr(ir.INPUT_PRECISION, _PRECISIONS[name.lower()])
+
+    def dot_scaled(self, *given: Any) -> Any:
+        """An int8 scale is a power of two's exponent. A uint8 one has the bias of E8M0."""
+        lhs, lhs_scale, lhs_format, rhs, rhs_scale, rhs_format, total, _, *rest = map(plain, given)
+        if not all(rest[:2]):
+            raise NotImplementedError("dot_scaled needs lhs_k_pack and rhs_k_pack")
+        left = self._scaled(lhs, lhs_scale, lhs_format)
+        right = self._scaled(self.permute(rhs, (1, 0)), rhs_scale, rhs_format)
+        return self.dot(left, self.permute(right, (1, 0)), total, "ieee", 0, tl.float32)
+
+    def _scaled(self, x: Any, scale: Any, format_: str) -> Any:
+        if format_ not in ("bf16", "fp16", "e4m3", "e5m2"):
+            raise ValueError(f"dot_scaled takes bf16, fp16, e4m3 or e5m2, got {format_!r}")
+        x = self._bitcast_to_fp_type(x, format_)
+        dtype = tl.float16 if format_ == "fp16" else tl.bfloat16
+        x = self.cast(x, tl.float32)
+        if scale is not None:
+            size, groups = int(x.shape[1]), int(scale.shape[1])
+            if scale.dtype not in (tl.int8, tl.uint8) or size % groups:
+                raise ValueError(f"dot_scaled: {scale.type} is no scale for {x.type}")
+            power = self.sub(self.cast(scale, tl.float32), 127 * scale.dtype.is_uint8(), False)
+            power = self.take(power, 1, self.floordiv(self.arange(0, size), size // groups))
+            x = self.mul(x, tl.exp2(power, _semantic=self), False)
+        return self.cast(x, dtype)
 
     # Hints
 
@@ -112,45 +127,7 @@ class Semantic(TritonSemantic):  # type: ignore[misc]
         old = self.builder.create_atomic_rmw(kind, *(x.handle for x in operands), *how)
         return tl.tensor(old, operands[1].type)
 
-    # Block pointers and descriptors
-
-    def advance(self, pointer: Any, offsets: Any) -> Any:
-        window, steps = pointer.handle, self._convert_to_ir_values(offsets, require_i64=False)
-        moved = [
-            self.builder.create_add(at, self.builder.create_int_cast(step, at.type, True))
-            for at, step in zip(window.offsets, steps, strict=True)
-        ]
-        return tl.tensor(window._replace(offsets=moved), pointer.type)
-
-    def _load_block_pointer(
-        self, pointer: Any, mask: Any, other: Any, checked: Any, padding: Any, *how: Any
-    ) -> Any:
-        if mask is not None or other is not None:
-            raise ValueError("A load through a block pointer takes neither `mask` nor `other`")
-        block = pointer.type.element_ty
-        axes = self._canonicalize_boundary_check(checked, block.shape)
-        return self._load_window(pointer.handle, block, axes, padding, *how)
-
-    def _load_window(self, window: Window, block: Any, axes: Any, padding: Any, *how: Any) -> Any:
-        pointers, mask = window.pointers(self, block, axes)
-        other = None
-        if mask is not None and padding == ir.PADDING_OPTION.PAD_NAN:
-            if not block.element_ty.is_floating():
-                raise ValueError(f"{block.element_ty} cannot be padded with NaN")
-            other = self.to_tensor(float("nan"))
-        return self._load_legacy(pointers, mask, other, (), None, *how)
-
-    def _store_block_pointer(
-        self, pointer: Any, value: Any, mask: Any, checked: Any, *how: Any
-    ) -> Any:
-        block = pointer.type.element_ty
-        if mask is not None:
-            raise ValueError("A store through a block pointer takes no `mask`")
-        if value.dtype != block.element_ty or (value.type.is_block() and value.type != block):
-            raise ValueError(f"The block pointer is for {block}, but the value is {value.type}")
-        axes = self._canonicalize_boundary_check(checked, block.shape)
-        pointers, mask = pointer.handle.pointers(self, block, axes)
-        return self._store_legacy(pointers, value, mask, (), *how)
+    # Descriptors
 
     def make_tensor_descriptor(self, base: Any, *layout: Any) -> Any:
         if len(layout) > 3 and layout[3] != "zero":
@@ -167,12 +144,12 @@ class Semantic(TritonSemantic):  # type: ignore[misc]
 
     def descriptor_load(self, descriptor: Any, offsets: Any, *_: str) -> Any:
         pointers, mask = self._descriptor_at(descriptor, offsets)
-        return self.load(pointers, mask, None, (), "", "", "", False)
+        return tl.load(pointers, mask, _semantic=self)
 
     def descriptor_store(self, descriptor: Any, value: Any, offsets: Any) -> Any:
         self.validate_store_like(descriptor, value, offsets)
         pointers, mask = self._descriptor_at(descriptor, offsets)
-        return self.store(pointers, value, mask, (), "", "")
+        return tl.store(pointers, value, mask, _semantic=self)
 
 
 def _hint(x: Any, name: str, values: list[int]) -> Any:

@@ -9,13 +9,13 @@ from typing import Any
 
 import triton.language as tl
 from triton._C.libtriton import ir
-from triton.runtime.jit import get_jit_fn_file_line
 
 from torch_npu._patches import Patch
 from torch_npu._triton.front.builder import Builder
+from torch_npu._triton.front.functions import first_line
 from torch_npu._triton.front.generator import Generator
 from torch_npu._triton.language import libdevice
-from torch_npu._triton.program import Line, Program, Value
+from torch_npu._triton.program import Program, Value
 
 _is_tracing = contextvars.ContextVar("is_tracing", default=False)
 
@@ -36,7 +36,7 @@ class _Options:
 
 def trace(function: Any, types: Sequence[Any], values: Sequence[Any], debug: bool) -> Program:
     """`types` has Triton's name for each argument's type. Only the constants' `values` count."""
-    line = Line(*get_jit_fn_file_line(function), function.__name__)
+    line = first_line(function)
     builder = Builder(line)
     builder.options = _Options(debug)
     builder.codegen_fns = {"min_dot_size": lambda *_: (1, 1, 1)}

@@ -7,7 +7,7 @@ from typing import Any
 import triton.language as tl
 from triton._C.libtriton import ir
 
-from torch_npu._triton.front.builder import CASTS
+from torch_npu._triton.front.builder import CASTS, CachePolicy
 from torch_npu._triton.gpu.padding import Uncompilable
 from torch_npu._triton.program import Block, Op, Program, Type, Value
 
@@ -43,11 +43,12 @@ class _Emitter:
         self._made: dict[Value, Any] = {}
 
     def type_of(self, type_: Type) -> Any:
-        if type_.shape:
-            return self._builder.get_block_ty(self.type_of(Type(type_.element)), type_.shape)
-        if type_.is_pointer:
-            return self._builder.get_ptr_ty(self.type_of(type_.pointee), 1)
-        return tl.dtype(type_.element).to_ir(self._builder)
+        dtype = tl.dtype(type_.element.lstrip("*"))
+        for _ in range(type_.element.count("*")):
+            dtype = tl.pointer_type(dtype)
+        return (tl.block_type(dtype, list(type_.shape)) if type_.shape else dtype).to_ir(
+            self._builder
+        )
 
     def fill(self, block: Block, target: Any) -> list[Any]:
         """Builds at the insertion point, which is in `target`. Gives what the block yields."""
@@ -75,6 +76,8 @@ class _Emitter:
         type_ = op.results[0].type if op.results else Type("void")
         if reason := _lack(op):
             raise Uncompilable(reason)
+        if how and isinstance(how[0], CachePolicy):
+            how = (builder.get_cache_policy(*how[0].arguments), *how[1:])
         match name:
             case "constant" if how[0] == 0:
                 return builder.get_null_value(self.type_of(type_))

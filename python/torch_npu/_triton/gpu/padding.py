@@ -62,6 +62,8 @@ class _Padder:
     def _rewrite(self, op: Op, operands: list[Value]) -> list[Value]:
         if op.name == "gather":
             return [self._gather(operands[0], operands[1], op.attributes[0])]
+        if op.name == "insert_slice":
+            return [self._insert(op, *operands)]
         if all(_wide(value.type) == value.type for value in (*op.operands, *op.results)):
             return self._same(op, operands)
         builder, shape = self._builder, op.operands[0].type.shape if op.operands else ()
@@ -136,6 +138,27 @@ class _Padder:
             taken = builder.create_gather(bytes_, index, 0)
             return builder.create_icmpNE(taken, builder.full(taken.type, 0))
         return builder.create_gather(x, index, 0)
+
+    def _insert(self, op: Op, x: Value, part: Value, *offsets: Value) -> Value:
+        """Each lane takes the nearest element of the slice, and keeps it if it is its own."""
+        builder = self._builder
+        chosen = builder.full(Type("int1", x.type.shape), 1)
+        for axis, (offset, stride) in enumerate(zip(offsets, *op.attributes, strict=True)):
+            size = op.operands[1].type.shape[axis]
+            if size == op.operands[0].type.shape[axis]:
+                continue
+            steps = self._positions(x.type.shape[axis])
+            steps = builder.create_sub(steps, builder.create_splat(steps.type, offset))
+            stride_, last = (builder.full(steps.type, number) for number in (stride, size - 1))
+            nearest = builder.create_minui(builder.create_udiv(steps, stride_), last)
+            hits = builder.create_icmpEQ(builder.create_mul(nearest, stride_), steps)
+            chosen = builder.create_and(chosen, builder.along(hits, axis, x.type.shape))
+            shape = (*x.type.shape[: axis + 1], *part.type.shape[axis + 1 :])
+            if size == 1:
+                part = builder.create_broadcast(part, shape)
+            else:
+                part = self._gather(part, builder.along(nearest, axis, shape), axis)
+        return builder.create_select(chosen, part, x)
 
     def _reshape(self, x: Value, source: _Shape, target: _Shape) -> Value:
         builder = self._builder

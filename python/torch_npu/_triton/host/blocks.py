@@ -56,19 +56,6 @@ def function_of(op: Op) -> Function | None:
     return None
 
 
-def gather(x: Array, index: Array, axis: int) -> Array:
-    """`axis` counts the programs' axis too, and `index` is in range."""
-    if x.shape[axis] == 1:
-        return x
-    if index.size != index.shape[axis]:
-        return np.take_along_axis(x, index, axis)
-    positions = index.reshape(-1)
-    first = int(positions[0])
-    if len(positions) == 1 or (np.diff(positions) == 1).all():
-        return x[(*[slice(None)] * axis, slice(first, first + len(positions)))]
-    return x.take(positions, axis)
-
-
 def _sorted(x: Array, descending: bool, is_unsigned: bool) -> Array:
     ordered = np.sort(formats.unsigned(x) if is_unsigned else x).view(x.dtype)
     return ordered[..., ::-1] if descending else ordered

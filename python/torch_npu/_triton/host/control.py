@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from torch_npu._triton.host import slices
 from torch_npu._triton.host.batch import Batch
 from torch_npu._triton.host.formats import Array
 from torch_npu._triton.program import Op, Type, Value
@@ -37,6 +38,7 @@ class Control:
     def __init__(self, op: Op, regions: Sequence[Run]) -> None:
         self._op, self._regions = op, regions
         self._captures = set().union(*(region.captures() for region in op.regions))
+        self._filled = slices.filled_in_place(op) if op.name == "for" else {}
 
     def _narrowed(self, frame: Frame, chosen: Array) -> Frame:
         part: Frame = {value: _rows(frame[value], chosen) for value in self._captures}
@@ -66,6 +68,8 @@ class Control:
             return [left - 1, index + step, step, *body(frame, [index, *values])]
 
         state = [trips, start, step, *carried]
+        for position, insertion in self._filled.items():
+            state[3 + position] = slices.own_copy(insertion, frame[BATCH], carried[position])
         return self._repeat(frame, state, 3, lambda _, state: state[0] > 0, iterate)
 
     def repeat(self, frame: Frame, *carried: Array) -> list[Array]:

@@ -78,6 +78,7 @@ EXACT: dict[str, Function] = {
     "minui": _on_unsigned(np.minimum),
     "maxui": _on_unsigned(np.maximum),
     "iabs": np.abs,
+    "fneg": np.negative,
     "fabs": np.abs,
     "frem": np.fmod,
     "minimumf": np.minimum,

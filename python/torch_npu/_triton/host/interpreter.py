@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from torch_npu._triton import pointers
-from torch_npu._triton.host import blocks, elementwise, formats
+from torch_npu._triton.host import blocks, elementwise, formats, slices
 from torch_npu._triton.host.addresses import split_addresses
 from torch_npu._triton.host.batch import Batch, Launch
 from torch_npu._triton.host.control import BATCH, Control, Frame, Run, fail
@@ -33,6 +33,8 @@ class Interpreter:
         split_addresses(program.body)
         self._used = {v for op in program.body.walk() for v in op.operands}
         self._used.update(v for op in program.body.walk() for r in op.regions for v in r.yields)
+        loops = [op for op in program.body.walk() if op.name == "for"]
+        self._in_place = {op for loop in loops for op in slices.filled_in_place(loop).values()}
         self._recasts = any(
             op.name == "bitcast" and op.results[0].type.is_pointer for op in program.body.walk()
         )
@@ -92,6 +94,8 @@ class Interpreter:
             return (make(op, functools.partial(_combine, self._plan(op.regions[0]))),)
         if op.name in ACCESSES:
             return self._access(op), BATCH
+        if op in self._in_place:
+            return functools.partial(slices.insert_in_place, op), BATCH
         if op.name in _WITH_BATCH:
             return functools.partial(_WITH_BATCH[op.name], op), BATCH
         function = blocks.function_of(op) or elementwise.function_of(op)
@@ -132,17 +136,6 @@ def _combine(run: Run, operands: list[Array]) -> list[Array]:
     return run({BATCH: Batch(launch, np.arange(len(operands[0])))}, operands)
 
 
-def _gather(op: Op, batch: Batch, x: Array, index: Array) -> Array:
-    (axis,) = op.attributes
-    size = op.operands[0].type.shape[axis]
-    if index.min() < 0 or index.max() >= size:
-        stray = (index < 0) | (index >= size)
-        deed = f"takes position {index[stray][0]} of a block's axis of {size}"
-        batch.refuse_access(op, int(stray.nonzero()[0][0]), deed)
-        index = np.where(stray, 0, index)
-    return blocks.gather(x, index, axis + 1)
-
-
 def _print(op: Op, batch: Batch, *values: Array) -> tuple[()]:
     prefix, as_hex, signed = op.attributes
     for row in range(len(batch.programs)):
@@ -167,7 +160,8 @@ def _assert(op: Op, batch: Batch, condition: Array) -> tuple[()]:
 _WITH_BATCH: dict[str, Function] = {
     "get_program_id": lambda op, batch: batch.ids(*op.attributes),
     "get_num_programs": lambda op, batch: np.array([batch.launch.grid[op.attributes[0]]], np.int32),
-    "gather": _gather,
+    "gather": slices.gather,
+    "insert_slice": slices.insert,
     "print": _print,
     "assert": _assert,
     "assume": lambda *_: (),

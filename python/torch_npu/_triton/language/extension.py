@@ -63,21 +63,13 @@ def insert_slice(
     axes = _for_each_axis(ful, offsets=offsets, sizes=sizes, strides=strides)
     if sub.type != tl.block_type(ful.dtype, [size for _, size, _ in axes]):
         raise ValueError(f"insert_slice: {sub.type} is not the slice {sizes} of {ful.type}")
-    chosen = _semantic.to_tensor(True)
-    for axis, (offset, size, stride) in enumerate(axes):
-        if _check_fits(ful, axis, offset, size, stride):
-            continue
-        extent = int(ful.shape[axis])
-        steps = _semantic.sub(_semantic.arange(0, extent), _offset(offset, _semantic), False)
-        nearest = _semantic.floordiv(steps, stride)
-        for bound, limit in ((_semantic.maximum, 0), (_semantic.minimum, size - 1)):
-            nearest = bound(nearest, limit, tl.PropagateNan.NONE)
-        hits = _semantic.equal(_semantic.mul(nearest, stride, False), steps)
-        if size > 1:
-            sub = _semantic.take(sub, axis, nearest)
-        spread = _semantic.builder.along(hits.handle, axis, [int(n) for n in ful.shape])
-        chosen = _semantic.and_(chosen, tl.tensor(spread, ful.type.with_element_ty(tl.int1)))
-    return _semantic.where(chosen, sub, ful)
+    for axis, place in enumerate(axes):
+        _check_fits(ful, axis, *place)
+    operands = [ful.handle, sub.handle, *(_offset(at, _semantic).handle for at, _, _ in axes)]
+    steps = [stride for _, _, stride in axes]
+    return tl.tensor(
+        _semantic.builder.make("insert_slice", operands, ful.handle.type, steps), ful.type
+    )
 
 
 @builtin

@@ -42,27 +42,3 @@ class Window(NamedTuple):
                 inside = semantic.and_(semantic.greater_equal(index, 0), below)
                 mask = inside if mask is None else semantic.and_(mask, inside)
         return pointers, mask
-
-
-def flatten(value: Any) -> list[Value]:
-    """What a value of the language holds at run time."""
-    return [
-        part
-        for handle in _handles(value)
-        for part in (handle.values() if isinstance(handle, Window) else [handle])
-    ]
-
-
-def rebuild(like: Any, values: Iterator[Value]) -> Any:
-    """A value of the same type, which holds the next values."""
-    handles = [h.over(values) if isinstance(h, Window) else next(values) for h in _handles(like)]
-    return like.type._unflatten_ir(handles, 0)[0] if handles else like
-
-
-def _handles(value: Any) -> list[Any]:
-    if isinstance(value, tl.tuple):
-        return [handle for part in value for handle in _handles(part)]
-    handles: list[Any] = []
-    if isinstance(value, tl.core.base_value):
-        value._flatten_ir(handles)
-    return [handle for handle in handles if handle is not None]
