@@ -115,6 +115,31 @@ def test_quantized_experts(limit):
         ops.grouped_matmul_swiglu_quant_weight_nz(x, weight, weight_scale, x_scale, ends, bias=x)
 
 
+def test_tokens_of_other_ranks_are_masked():
+    ids = torch.tensor([3, 10, 13, 14, 20, 21, 22]).npu()
+    rows, missing = ops.get_masked_input_and_mask(ids, 10, 14, 2, 20, 22)
+    assert rows.tolist() == [0, 0, 3, 0, 6, 7, 0]
+    assert missing.tolist() == [True, False, False, True, False, False, True]
+
+
+def test_each_sequence_gets_its_adapter():
+    x, down, up = torch.randn(6, 16), torch.randn(3, 1, 4, 16), torch.randn(3, 1, 8, 4)
+    expected = torch.ones(6, 12)
+    for row, adapter in [(0, 2), (1, 2), (3, 0), (4, 0)]:
+        expected[row, 4:] += 0.5 * up[adapter, 0] @ down[adapter, 0] @ x[row]
+
+    by_row = [torch.tensor([2, 2, -1, 0, 0, -1]).npu()]
+    by_sequence = [torch.tensor([2, -1, 0]).npu(), torch.tensor([2, 1, 2]).npu()]
+    for shrink, expand, adapters in [
+        (ops.bgmv_shrink, ops.bgmv_expand, by_row),
+        (ops.sgmv_shrink, ops.sgmv_expand, by_sequence),
+    ]:
+        narrow, y = torch.zeros(6, 4).npu(), torch.ones(6, 12).npu()
+        shrink(x.npu(), down.npu(), *adapters, narrow, 0.5)
+        expand(narrow, up.npu(), *adapters, y, 4, 8)
+        assert_close(y.cpu(), expected)
+
+
 def test_printing_happens_at_each_replay(capsys):
     x = torch.zeros(1, device="npu")
     with torch.npu.graph(graph := torch.npu.NPUGraph()):

@@ -168,6 +168,62 @@ def grouped_matmul_swiglu_quant_weight_nz(
     )
 
 
+@_stand_in(
+    "(Tensor input, int org_vocab_start_index, int org_vocab_end_index, "
+    "int num_org_vocab_padding, int added_vocab_start_index, int added_vocab_end_index) "
+    "-> (Tensor, Tensor)"
+)
+def get_masked_input_and_mask(
+    ids: Tensor, start: int, end: int, padding: int, added_start: int, added_end: int
+) -> tuple[Tensor, Tensor]:
+    """Each token's row in this rank's part of an embedding, and whether it has none."""
+    is_own, is_added = (ids >= start) & (ids < end), (ids >= added_start) & (ids < added_end)
+    rows = torch.where(is_own, ids - start, ids - added_start + (end - start + padding))
+    is_missing = ~(is_own | is_added)
+    return rows.masked_fill(is_missing, 0), is_missing
+
+
+def _adapted(x: Tensor, weights: Tensor, adapters: Tensor) -> Tensor:
+    """Each row of `x` through the matrix of its LoRA adapter. -1 stands for none."""
+    total = x.new_zeros((x.shape[0], weights.shape[-2]), dtype=torch.float32)
+    for index, weight in enumerate(weights.reshape(-1, *weights.shape[-2:])):
+        total = torch.where(adapters[:, None] == index, x.float() @ weight.float().T, total)
+    return total
+
+
+def _for_each_row(adapters: Tensor, lengths: Tensor, x: Tensor) -> Tensor:
+    rows = torch.arange(x.shape[0], device=x.device)
+    sequences = torch.searchsorted(lengths.cumsum(0), rows, right=True)
+    return torch.cat([adapters, adapters.new_full((1,), -1)])[sequences]
+
+
+@_stand_in("(Tensor x, Tensor weight, Tensor indices, Tensor(a!) y, float scale) -> ()")
+def bgmv_shrink(x: Tensor, weight: Tensor, indices: Tensor, y: Tensor, scale: float) -> None:
+    y.add_(_adapted(x, weight, indices), alpha=scale)
+
+
+@_stand_in(
+    "(Tensor x, Tensor weight, Tensor indices, Tensor(a!) y, int slice_offset, int slice_size) "
+    "-> Tensor"
+)
+def bgmv_expand(x: Tensor, weight: Tensor, indices: Tensor, y: Tensor, *columns: int) -> Tensor:
+    y.narrow(1, *columns).add_(_adapted(x, weight, indices))
+    return y.clone()
+
+
+_SEQUENCES = "Tensor x, Tensor weight, Tensor lora_indices, Tensor seq_len, Tensor(a!) y"
+
+
+@_stand_in(f"({_SEQUENCES}, float scale) -> ()")
+def sgmv_shrink(x: Tensor, weight: Tensor, indices: Tensor, lengths: Tensor, *others: Any) -> None:
+    bgmv_shrink(x, weight, _for_each_row(indices, lengths, x), *others)
+
+
+@_stand_in(f"({_SEQUENCES}, int slice_offset, int slice_size) -> Tensor")
+def sgmv_expand(x: Tensor, weight: Tensor, indices: Tensor, lengths: Tensor, *others: Any) -> Tensor:
+    return bgmv_expand(x, weight, _for_each_row(indices, lengths, x), *others)
+
+
 @_stand_in("(str msg) -> ()")
 def device_print(msg: str) -> None:
     if torch._guards.active_fake_mode() is None:
