@@ -1,7 +1,9 @@
 """A launch is work of the device like any other, and is held to the chip's limits."""
 
+import gc
 import traceback
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -119,6 +121,27 @@ def test_under_torch_compile(backend):
     y = (x.view(-1) + 1) / 2
     torch.testing.assert_close(compiled(x.npu(), cache).cpu(), y + y.sum() / 2)
     assert cache.tolist() == [[0] * 10, (2 * y[:10]).tolist()]
+
+
+@triton.jit
+def add_pairs(out, pairs, N: tl.constexpr):
+    total = tl.zeros((N,), tl.float32)
+    for i in tl.static_range(len(pairs)):
+        if pairs[i][1] < 0:
+            return
+        total += tl.load(pairs[i][0] + tl.arange(0, N)) * pairs[i][1]
+    tl.store(out + tl.arange(0, N), total)
+
+
+def test_tuples_of_arguments_are_not_kept_alive():
+    out, x = torch.zeros(3, device="npu"), torch.ones(3, device="npu")
+    kernel = add_pairs[(1,)](out, ((x, 2.0), (x + 1, 1)), 3)
+    add_pairs[(1,)](out, ((x, 5.0), (x, -2.0)), 3)
+    assert out.tolist() == [4] * 3 and "%out: !tt.ptr<f32>" in kernel.asm["ttir"]
+    watched = weakref.ref(x)
+    del x
+    gc.collect()
+    assert watched() is None
 
 
 def test_the_driver_describes_the_chip():
@@ -263,6 +286,16 @@ assert x.tolist() == [1.125, 2.125, 3], x
 def test_triton_is_imported_only_by_the_program_and_its_interpreter_switch_is_right(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     run_process(tmp_path / "script.py", TRITON_INTERPRET=1)
+
+
+def test_the_dialect_can_be_imported_before_pytorch():
+    program = """
+import sys, triton
+assert "torch" not in sys.modules
+from triton.language.extra.cann.extension import extract_slice
+assert triton.runtime.driver.active.get_current_target().backend == "npu"
+"""
+    run_process("-c", program)
 
 
 def test_the_check_sees_launches(tmp_path):

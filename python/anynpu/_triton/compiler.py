@@ -8,4 +8,6 @@ class Placeholder(BaseBackend):  # type: ignore[misc]
     def supports_target(_target: object) -> bool:
         return False
 
-    hash = parse_options = add_stages = load_dialects = get_module_map = None
+
+# Triton fails to import unless the class is concrete, whatever methods its release asks for.
+Placeholder.__abstractmethods__ = frozenset()

@@ -21,4 +21,5 @@ class Placeholder(DriverBase):  # type: ignore[misc]
 
         return _real() is not None and bool(_real().NPUDriver.is_active())
 
-    map_python_to_cpp_type = get_current_target = get_active_torch_device = get_benchmarker = None
+
+Placeholder.__abstractmethods__ = frozenset()

@@ -33,9 +33,10 @@ _library.define(
 
 def install() -> None:
     _show_kernels_to_dynamo()
+    keys: Any = torch.DispatchKey
     for wrapper in triton_kernel_wrapper_mutation, triton_kernel_wrapper_functional:
-        wrapper.fallthrough(torch.DispatchKey.AutogradPrivateUse1)
-        wrapper.fallthrough(torch.DispatchKey.AutocastPrivateUse1)
+        wrapper.fallthrough(keys.AutogradPrivateUse1)
+        wrapper.fallthrough(keys.AutocastPrivateUse1)
     table: Any = triton_kernel_wrapper_mutation.python_key_table
     stock = table[FunctionalTensorMode]
 

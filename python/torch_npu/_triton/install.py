@@ -38,7 +38,6 @@ def _teach_the_compilers() -> None:
 def _take_launches(is_supported: bool) -> None:
     stock = triton.JITFunction.run
 
-    @functools.wraps(stock)
     def run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         if (tensor := _first_tensor(args, kwargs)) is not None and tensor.is_cuda:
             return stock(self, *args, grid=grid, warmup=warmup, **kwargs)
@@ -59,7 +58,7 @@ def _take_launches(is_supported: bool) -> None:
     frames.set_code_exec_strategy(run.__code__, frames._FrameExecStrategy(skip, skip))
     Patch(
         "A back end of Triton's gets a kernel only after the stock front end has refused it."
-    ).set(triton.JITFunction, run=run)
+    ).set(triton.JITFunction, run=functools.wraps(stock)(run))
 
 
 def _take_interpreted_launches() -> None:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
+from triton import TensorWrapper
 
 from torch_npu import _C, _warnings
 from torch_npu._triton import limits, options, pointers
@@ -49,7 +51,11 @@ class Kernel:
         `gpu` to compile for, it is interpreted."""
         options.check(settings)
         types = [type_ for type_, _ in signature]
-        program = trace(function, types, values, bool(settings.get("debug")))
+        constants = pytree.tree_map_only((torch.Tensor, TensorWrapper), lambda _: None, values)
+        self._trace = functools.partial(
+            trace, function, types, constants, bool(settings.get("debug"))
+        )
+        program = self._trace()
         self.name, self._function, self._device = program.name, function, device
         self._names = [name for name, _ in program.parameters]
         self._paths = [path for _, path in program.parameters]
@@ -108,6 +114,13 @@ class Kernel:
             f"Pointer argument (at {position}) cannot be accessed from Triton (cpu tensor?): "
             f"`{self._names[position]}` of {self.name} {where}"
         )
+
+    @functools.cached_property
+    def asm(self) -> dict[str, str]:
+        """Triton's IR for the kernel, whose blocks are padded to powers of two."""
+        from torch_npu._triton.gpu.emitter import text_of
+
+        return {"ttir": text_of(self._trace())}
 
     def __getitem__(self, grid: Any) -> Any:
         return self._function[grid]

@@ -20,9 +20,9 @@ def origins(program: Program) -> dict[Op, set[int]]:
                 found[target].add(ANYWHERE)
             elif target.type.is_pointer:
                 edges += [(found[source], found[target]) for source in sources]
-    while any(not source <= target for source, target in edges):
-        for source, target in edges:
-            target.update(source)
+    while growing := [(given, known) for given, known in edges if not given <= known]:
+        for given, known in growing:
+            known.update(given)
     return {op: found[op.operands[0]] for op in program.body.walk() if op.name in ACCESSES}
 
 

@@ -111,7 +111,7 @@ class Builder:
 
     # The rest is what Triton calls.
 
-    def __getattr__(self, method: str) -> Callable[..., Any]:
+    def __getattr__(self, method: str) -> Callable[..., Value]:
         verb, _, name = method.partition("_")
         if verb == "get" and name.endswith("_ty"):
             return lambda: Type(_TYPE_NAMES.get(name[:-3], name[:-3]))

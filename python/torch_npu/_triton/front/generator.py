@@ -30,9 +30,8 @@ _Scope = dict[str, Any]
 class _Bind(ast.stmt):
     """Starts an iteration of an unrolled loop."""
 
-    _fields = ("name", "value")
-    name: str
-    value: int
+    def __init__(self, name: str, value: int) -> None:
+        self.name, self.value = name, value
 
 
 class Generator(CodeGenerator):  # type: ignore[misc]

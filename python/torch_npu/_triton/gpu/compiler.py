@@ -28,8 +28,8 @@ class _Source(ASTSource):  # type: ignore[misc]
         text = repr((self.name, self.signature, self._facts, _outline(self._program.body, {})))
         return hashlib.sha256(text.encode()).hexdigest()
 
-    def make_ir(self, _target: Any, settings: Any, *rest: Any) -> Any:
-        return emit(self._program, self._facts, rest[-1], settings)
+    def make_ir(self, *arguments: Any) -> Any:
+        return emit(self._program, self._facts, context=arguments[-1])
 
 
 def _outline(block: Block, numbers: dict[Value, int]) -> list[Any]:

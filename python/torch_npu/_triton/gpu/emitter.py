@@ -8,16 +8,21 @@ import triton.language as tl
 from triton._C.libtriton import ir
 
 from torch_npu._triton.front.builder import CASTS, CachePolicy
-from torch_npu._triton.gpu.padding import Uncompilable
+from torch_npu._triton.gpu.padding import Uncompilable, padded
 from torch_npu._triton.program import Block, Op, Program, Type, Value
 
 _SYMBOLS = {"div_rz": "__nv_fdiv_rz"}
 
 
-def emit(program: Program, facts: Sequence[str | None], context: Any, options: Any) -> Any:
+def text_of(program: Program) -> str:
+    context = ir.context()
+    ir.load_dialects(context)
+    return str(emit(padded(program), [None] * len(program.parameters), context))
+
+
+def emit(program: Program, facts: Sequence[str | None], context: Any) -> Any:
     """`facts` has a `D` for each argument that is a multiple of 16."""
     builder = ir.builder(context)
-    builder.options = options
     builder.set_loc(program.line.file, program.line.number, 0)
     emitter, module = _Emitter(builder, context), builder.create_module()
     types = [emitter.type_of(argument.type) for argument in program.body.arguments]
@@ -25,7 +30,9 @@ def emit(program: Program, facts: Sequence[str | None], context: Any, options: A
     function = builder.get_or_insert_function(module, program.name, signature, "public", False)
     module.push_back(function)
     entry = function.add_entry_block()
-    for position, fact in enumerate(facts):
+    for position, ((name, _), fact) in enumerate(zip(program.parameters, facts, strict=True)):
+        argument = function.args(position)
+        argument.set_loc(builder.create_name_loc(name, argument.get_loc()))
         if fact == "D":
             function.set_arg_attr(position, "tt.divisibility", 16)
     builder.set_insertion_point_to_start(entry)

@@ -7,7 +7,7 @@ import torch
 
 from torch_npu._triton.program import Type
 
-Array = np.ndarray[Any, Any]
+Array = Any  # A numpy.ndarray, most of whose operators are typed as giving Any.
 
 _NARROW = {
     "fp16": torch.float16,

@@ -59,7 +59,7 @@ class Access:
             if index.view(np.uint64).max() < regions[0].size >> self._shift:
                 yield regions[0].elements(self._bits), lanes, index
                 return
-        left = np.ones(addresses.shape, bool) if mask is None else lanes.copy()
+        left: Array = np.ones(addresses.shape, bool) if mask is None else lanes.copy()
         while left.any():
             first = int(left.argmax())
             address = int(addresses.flat[first])

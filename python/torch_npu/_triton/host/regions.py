@@ -64,7 +64,7 @@ class Region:
         device = torch.device("cuda", self.gpu)
         storage = torch._C._construct_storage_from_data_pointer(self.start, device, self.size)
         empty = torch.empty(0, dtype=formats.INTEGERS[dtype.itemsize], device=device)
-        return _OnGpu(empty.set_(storage, 0, (count,)))
+        return _OnGpu(empty.set_(storage, 0, (count,), (1,)))
 
 
 def _gpu_of(device: int) -> int | None:

@@ -142,7 +142,8 @@ fast_expf = exp
 
 @builtin
 def float_as_int(arg0: Any, _semantic: Any = None) -> Any:
-    return _bits(*_floats("float_as_int", (arg0,), _semantic), _semantic)
+    (x,) = _floats("float_as_int", (arg0,), _semantic)
+    return _bits(x, _semantic)
 
 
 @builtin
