@@ -57,6 +57,7 @@ bench: build
 	$(python) benchmarks/moe.py
 	$(python) benchmarks/attention.py
 	$(python) benchmarks/casts.py
+	$(python) benchmarks/quantizers.py
 	$(python) benchmarks/check.py
 	$(python) benchmarks/compile.py
 	$(python) benchmarks/collectives.py

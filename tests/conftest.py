@@ -7,8 +7,9 @@ os.environ.setdefault("ANYNPU_DEVICES", "2")
 os.environ.setdefault("OMP_NUM_THREADS", "2")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
-# So that this process can call the operators and casts of every chip. The import below reads it.
-os.environ["ANYNPU_WAIVE"] = "missing-operator,cast-dtype"
+# So that this process can call the operators and casts of every chip, with weights in any layout.
+# The import below reads it.
+os.environ["ANYNPU_WAIVE"] = "missing-operator,cast-dtype,weight-format"
 
 import hypothesis
 import pytest

@@ -25,6 +25,15 @@ def int8(*shape: int) -> Tensor:
     return torch.randint(-8, 8, shape, dtype=torch.int8)
 
 
+def fp8(*shape: int) -> Tensor:
+    return torch.randn(shape).to(torch.float8_e4m3fn)
+
+
+def powers(*shape: int) -> Tensor:
+    """MX scales."""
+    return torch.randint(125, 129, shape, dtype=torch.uint8).view(torch.float8_e8m0fnu)
+
+
 def ints(bound: int, *shape: int) -> Tensor:
     return torch.randint(max(bound, 1), shape, dtype=torch.int32)
 
@@ -48,7 +57,7 @@ def data(integers: Tensor) -> Tensor:
     return integers
 
 
-_MAKERS = half, full, int8, ints, order, chosen, cpu, data, torch.arange, torch.tensor
+_MAKERS = half, full, int8, fp8, powers, ints, order, chosen, cpu, data, torch.arange, torch.tensor
 _NAMES = {maker.__name__: maker for maker in _MAKERS} | {"torch": torch, "hcom": "group"}
 
 

@@ -268,7 +268,7 @@ def test_a_bad_group_list_is_reported_however_busy_the_stream_is(dtype):
         ({"offset": [randn(4, 8)]}, "offset is not supported"),
         ({"act_type": 1}, "act_type is not supported"),
         ({"output_dtype": torch.float16}, "output_dtype must be float32"),
-        ({"x_dtype": 296}, "x_dtype is not supported"),
+        ({"x_dtype": 296}, "which a float32 x cannot hold"),
     ],
 )
 def test_refusals(change, message):

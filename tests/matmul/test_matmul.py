@@ -278,7 +278,7 @@ X8, W8, W3 = X.char(), W.char(), W.expand(2, 64, 64).clone()
         (lambda: quant_matmul(X8.expand(3, 4, 64), W3.char(), ONE), "must broadcast"),
         (lambda: quant_matmul(X8, W8, ONE, output_dtype=torch.float32), "output_dtype must be"),
         (lambda: quant_matmul(X8, W8, ONE, offset=ONE, output_dtype=torch.int32), "offset is not"),
-        (lambda: quant_matmul(X8, W8, ONE, x1_dtype=290), "x1_dtype is not supported"),
+        (lambda: quant_matmul(X8, W8, ONE, x1_dtype=290), "x2 must be float8_e4m3fn"),
         (lambda: quant_matmul(X8, W8, ONE, group_sizes=[1, 1, 32]), "group_sizes is not"),
         (lambda: weight_quant(X, W8, ONE), "antiquant_scale must be float16"),
         (lambda: weight_quant(X, W8, X, antiquant_group_size=16), "multiple of 32"),

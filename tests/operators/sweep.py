@@ -85,7 +85,16 @@ def outcome(record, arguments):
     results = record.op(**arguments)
     torch.npu.synchronize()
     written = [arguments.get(name) for name in record.writes]
-    return each_tensor(lambda tensor: tensor.detach().cpu(), tree_leaves([results, written]))
+    return each_tensor(comparable, tree_leaves([results, written]))
+
+
+def is_narrow(tensor):
+    """A float that PyTorch stores, and hardly computes on."""
+    return tensor.is_floating_point() and tensor.element_size() == 1
+
+
+def comparable(tensor):
+    return (tensor.detach().view(torch.uint8) if is_narrow(tensor) else tensor.detach()).cpu()
 
 
 def assert_same(actual, expected):

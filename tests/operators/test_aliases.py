@@ -10,9 +10,11 @@ import torch_npu
 from operators.sweep import (
     REFUSED,
     assert_same,
+    comparable,
     computes,
     each_example,
     each_tensor,
+    is_narrow,
     outcome,
     tensors_in,
 )
@@ -75,7 +77,8 @@ def test_interleaved_parts_of_one_buffer_do_not_overlap():
 @each_example(computes)
 def test_negated_views(example):
     def negated(tensor):
-        return (-tensor)._neg_view() if tensor.dtype not in (torch.bool, torch.uint8) else tensor
+        unsigned = tensor.dtype in (torch.bool, torch.uint8) or is_narrow(tensor)
+        return tensor if unsigned else (-tensor)._neg_view()
 
     actual = outcome(example.record, each_tensor(negated, example.on("npu")))
     torch.testing.assert_close(
@@ -99,7 +102,7 @@ def test_a_subclass_gets_the_results_and_the_writes(example):
     results = example.record.op(**pairs)
     written = [pairs[name] for name in example.record.writes]
     expected = tensors_in(outcome(example.record, example.on("npu")))
-    actual = [getattr(one, "b", one).cpu() for one in tensors_in([results, written])]
+    actual = [comparable(getattr(one, "b", one)) for one in tensors_in([results, written])]
     torch.testing.assert_close(actual, expected)
 
 
@@ -107,7 +110,7 @@ def test_a_subclass_gets_the_results_and_the_writes(example):
 def test_hifloat8_tensors_stand_for_their_values_or_are_refused(example):
     record = example.record
     for name, tensor in first_tensors(example.on("npu")).items():
-        if not tensor.is_floating_point() or tensor.numel() == 0:
+        if not tensor.is_floating_point() or is_narrow(tensor) or tensor.numel() == 0:
             continue
         narrow = torch_npu.HiFloat8Tensor.to_hifloat8(tensor)
         expected = outcome(record, replaced(example.on("npu"), name, narrow.from_hifloat8()))

@@ -186,7 +186,7 @@ ROW = X[0].clone()
         (lambda: swiglu_quant(X, bias=ROW.int()), "bias is not supported"),
         (lambda: swiglu_quant(X, quant_mode=1, quant_offset=ONE), "quant_offset is not supported"),
         (lambda: swiglu_quant(X, activate_dim=0), "activate_dim is not supported"),
-        (lambda: swiglu_quant(X, dst_type=292), "dst_type must be int8, got float8_e4m3fn"),
+        (lambda: swiglu_quant(X, dst_type=296), "dst_type must be int8 or float8_e4m3fn"),
         (lambda: norm_quant(X, X, ROW, ONE, None, axis=0), "axis must be -1"),
         (lambda: norm_quant(X, X, ROW[:4], ONE, None), r"gamma must have shape \[8\]"),
         (lambda: norm_quant(X, ROW, ROW, ONE, None), "x2 must have shape"),

@@ -2,7 +2,7 @@
 // of floats, and its neighbours the next ones, so the codes' narrower accesses are coalesced too.
 
 #include "ops/cast/hifloat8.h"
-#include "ops/cast/hifloat8_tables.h"
+#include "ops/cast/hifloat8_tables.cuh"
 #include "ops/core/dispatch.h"
 #include "ops/core/grid.cuh"
 #include "ops/core/pack.cuh"
@@ -11,8 +11,7 @@ namespace anynpu::ops {
 namespace {
 
 using hifloat8::kKeys;
-
-__device__ constexpr hifloat8::Tables kTables = hifloat8::make_tables();
+using hifloat8::kOnDevice;
 
 constexpr int kThreads = kKeys / sizeof(uint4);  // Each copies one vector of the table.
 // Packs per thread. Their loads are in flight together, and while the table is copied.
@@ -27,7 +26,7 @@ template <class T, int kSize>
 __global__ void __launch_bounds__(kThreads)
     encode(const T* __restrict__ values, Codes<kSize>* __restrict__ codes, int64_t packs) {
   __shared__ alignas(16) uint8_t table[kKeys];
-  const uint4 piece = reinterpret_cast<const uint4*>(kTables.codes)[threadIdx.x];
+  const uint4 piece = reinterpret_cast<const uint4*>(kOnDevice.codes)[threadIdx.x];
   const int64_t first = blockIdx.x * kTile + threadIdx.x;
   await_earlier_kernels();
 
@@ -57,7 +56,7 @@ __global__ void __launch_bounds__(kThreads)
     decode(const Codes<kSize>* __restrict__ codes, T* __restrict__ values, int64_t packs) {
   using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>;
   __shared__ Bits table[256];
-  const float entry = __uint_as_float(kTables.bits[threadIdx.x % 256]);
+  const float entry = __uint_as_float(kOnDevice.bits[threadIdx.x % 256]);
   const int64_t first = blockIdx.x * kTile + threadIdx.x;
   await_earlier_kernels();
 

@@ -3,14 +3,12 @@
 #include "ops/core/dispatch.h"
 #include "runtime/host/parallel.h"
 
-namespace anynpu::ops {
-constexpr hifloat8::Tables kHiFloat8 = hifloat8::make_tables();
-}
-
 #define ANYNPU_SIMD_SOURCE "ops/cast/hifloat8_host.inc"
 #include "ops/simd/each_target.h"
 
 namespace anynpu::ops {
+
+constexpr hifloat8::Tables hifloat8::kOnHost = hifloat8::make_tables();
 
 constexpr int64_t kGrain = 1 << 15;
 

@@ -11,7 +11,7 @@ void encode(const T* values, uint8_t* codes, int64_t size) {
       std::memcpy(keys + first, &found, sizeof(found));
     });
 #pragma GCC unroll 8
-    for (int64_t i = 0; i < block; ++i) codes[done + i] = kHiFloat8.codes[keys[i]];
+    for (int64_t i = 0; i < block; ++i) codes[done + i] = hifloat8::kOnHost.codes[keys[i]];
   }
 }
 
@@ -19,7 +19,7 @@ template <class T>
 void decode(const uint8_t* codes, T* values, int64_t size) {
   T table[256];
   for (int64_t code = 0; code < 256; code += kLanes) {
-    store(table + code, Floats(load_words(kHiFloat8.bits + code)));
+    store(table + code, Floats(load_words(hifloat8::kOnHost.bits + code)));
   }
 #pragma GCC unroll 8
   for (int64_t i = 0; i < size; ++i) values[i] = table[codes[i]];

@@ -25,6 +25,8 @@ struct Tables {
   uint32_t bits[256];                // Of the float32, by code.
 };
 
+extern const Tables kOnHost;
+
 constexpr int fraction_bits(int exponent) {
   const int size = std::max(exponent, -exponent);
   return size < 4 ? 3 : size < 8 ? 2 : size < 16 ? 1 : 0;

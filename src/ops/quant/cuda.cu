@@ -3,15 +3,11 @@
 #include "ops/core/for_each.cuh"
 #include "ops/core/pack.cuh"
 #include "ops/core/row_team.cuh"
+#include "ops/quant/codec.cuh"
 #include "ops/quant/kernels.h"
 
 namespace anynpu::ops {
 namespace {
-
-template <int kSize>
-struct alignas(kSize) Bytes {
-  int8_t values[kSize];
-};
 
 template <class T, class W, class Team, bool kSmooth>
 __global__ void __launch_bounds__(kMaxRowThreads)
@@ -33,32 +29,28 @@ __global__ void __launch_bounds__(kMaxRowThreads)
     for (int i = 0; i < Team::kSize; ++i) step(i, kSmooth ? packs[p][i] * factors[i] : packs[p][i]);
   };
 
-  // As bits, sizes keep their order and NaN is the largest.
-  uint32_t peak = 0;
+  float peak = 0;
 #pragma unroll 1
   for (int64_t start = 0; start < width; start += team.span()) {
     load(start);
     team.for_each_pack(start, width, [&](int p, int64_t column) {
-      for_each_value(p, column, [&](int, float value) {
-        peak = max(peak, __float_as_uint(value) & 0x7FFFFFFF);
-      });
+      for_each_value(p, column, [&](int, float value) { peak = larger_size(peak, value); });
     });
   }
-  peak = team.reduce(peak, [](uint32_t a, uint32_t b) { return max(a, b); });
-  const float scale = __uint_as_float(peak) / quant.largest;
+  peak = team.reduce(peak, [](float a, float b) { return larger_size(a, b); });
+  const float scale = peak / quant.target;
   if (row < quant.rows && team.member() == 0) quant.scale[row] = scale;
 
-  const auto largest = static_cast<int>(quant.largest);
+  const Divisor divisor(scale);
 #pragma unroll 1
   for (int64_t start = 0; start < width; start += team.span()) {
     if (width > team.span()) load(start);
     team.for_each_pack(start, width, [&](int p, int64_t column) {
-      Bytes<Team::kSize> bytes;
-      for_each_value(p, column, [&](int i, float value) {
-        const int rounded = __float2int_rn(value / scale);  // 0 for NaN.
-        bytes.values[i] = static_cast<int8_t>(max(min(rounded, largest), -largest));
-      });
-      *reinterpret_cast<Bytes<Team::kSize>*>(quant.y + row * width + column) = bytes;
+      float values[Team::kSize];
+      for_each_value(p, column, [&](int i, float value) { values[i] = value; });
+      divisor.divide(values);
+      encode_values(quant.codec, values)
+          .template store_bytes<Team::kSize>(quant.y + row * width + column);
     });
   }
 }

@@ -32,6 +32,14 @@ Size check_smoothing(const Call& call, const Tensor& x, const Tensor& smooth_sca
 
 void quantize_rows(Call& call, const Tensor& x, const Tensor& smooth_scales,
                    const Tensor& group_index, bool int4, Tensor& y, Tensor& scale) {
+  quantize_rows_to(call, x, smooth_scales, group_index, int4 ? DType::kInt4 : DType::kInt8, 0, y,
+                   scale);
+}
+
+void quantize_rows_to(Call& call, const Tensor& x, const Tensor& smooth_scales,
+                      const Tensor& group_index, DType dtype, float target, Tensor& y,
+                      Tensor& scale) {
+  const bool int4 = dtype == DType::kInt4;
   call.check_tensor(x, kFloats);
   call.check_rank(x, 2, Shape::kMaxRank);
   const Size width = x.shape[-1];
@@ -39,8 +47,7 @@ void quantize_rows(Call& call, const Tensor& x, const Tensor& smooth_scales,
              "for int4 the last axis must be a multiple of 8, got ", x);
   const Size groups = check_smoothing(call, x, smooth_scales, group_index);
 
-  call.output(y, int4 ? DType::kInt32 : DType::kInt8,
-              x.shape.with_size(-1, int4 ? width / kInt4PerWord : width));
+  call.output(y, holder_of(dtype), x.shape.with_size(-1, int4 ? width / kInt4PerWord : width));
   call.output(scale, DType::kFloat32, x.shape.before(-1));
   if (call.traces()) return;
 
@@ -52,7 +59,8 @@ void quantize_rows(Call& call, const Tensor& x, const Tensor& smooth_scales,
         .report = call.reporter(
             "group_index must hold ascending ends within the {bound} rows, got {value}")});
   }
-  int8_t* values = int4 ? call.scratch<int8_t>(x.numel()) : y.as<int8_t>();
+  const Codec codec = Codec::of(dtype);
+  auto* values = int4 ? call.scratch<uint8_t>(x.numel()) : y.as<uint8_t>();
   call.launch(DynamicQuant{.rows = scale.numel(),
                            .width = width,
                            .dtype = x.dtype,
@@ -60,12 +68,12 @@ void quantize_rows(Call& call, const Tensor& x, const Tensor& smooth_scales,
                            .smooth = {smooth_scales.data, smooth_scales.dtype},
                            .groups = groups,
                            .group_ends = group_index.as<int32_t>(),
-                           .largest = int4 ? 7.F : 127.F,
+                           .codec = codec,
+                           .target = target != 0 ? target : codec.largest,
                            .y = values,
                            .scale = scale.as<float>()});
   if (!int4) return;
-  call.launch(PackInt4{
-      .count = y.bytes(), .values = reinterpret_cast<uint8_t*>(values), .out = y.as<uint8_t>()});
+  call.launch(PackInt4{.count = y.bytes(), .values = values, .out = y.as<uint8_t>()});
 }
 
 void dynamic_quant(Call& call, const Tensor& x, const Tensor& smooth_scales, Tensor& y,

@@ -10,6 +10,11 @@ namespace anynpu::ops {
 ANYNPU_API void quantize_rows(Call& call, const Tensor& x, const Tensor& smooth_scales,
                               const Tensor& group_index, bool int4, Tensor& y, Tensor& scale);
 
+// Likewise to any 8-bit dtype or int4. The largest size becomes `target`, or for 0 the dtype's.
+ANYNPU_API void quantize_rows_to(Call& call, const Tensor& x, const Tensor& smooth_scales,
+                                 const Tensor& group_index, DType dtype, float target, Tensor& y,
+                                 Tensor& scale);
+
 // The same as the C API has it.
 ANYNPU_API void dynamic_quant(Call& call, const Tensor& x, const Tensor& smooth_scales, Tensor& y,
                               Tensor& scale);

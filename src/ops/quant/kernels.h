@@ -4,10 +4,11 @@
 #include <string_view>
 
 #include "ops/core/dispatch.h"
+#include "ops/quant/codec.h"
 
 namespace anynpu::ops {
 
-// Rounds half to even. A row of zeros gives zeros and a scale of 0; a NaN gives a scale of NaN.
+// A row of zeros gives zeros and a scale of 0; a NaN gives a scale of NaN.
 struct DynamicQuant {
   static constexpr std::string_view kName = "DynamicQuant";
 
@@ -18,8 +19,9 @@ struct DynamicQuant {
   FloatArray smooth;  // [groups, width], of `dtype` or float32. Optional.
   int64_t groups = 1;
   const int32_t* group_ends = nullptr;
-  float largest = 0;  // What the largest size in a row becomes.
-  int8_t* y = nullptr;
+  Codec codec;       // Of 8 bits.
+  float target = 0;  // What the largest size in a row becomes.
+  uint8_t* y = nullptr;
   float* scale = nullptr;
 
   // The last group also takes any rows beyond its end.

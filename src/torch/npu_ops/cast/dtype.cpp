@@ -1,5 +1,6 @@
 #include "ops/cast/cast.h"
 #include "torch/npu_ops/core/record.h"
+#include "torch/npu_ops/quant/options.h"
 
 namespace anynpu::backend::cast {
 namespace {
@@ -20,6 +21,43 @@ const Operator kDecodeHiFloat8({
         },
 });
 
+constexpr DTypes kFloat4s = {kFloat4E2M1, kFloat4E1M2};
+
+const Operator kEncodeFloat4({
+    .schema = "anynpu::_encode_float4(Tensor self, int dtype) -> Tensor",
+    .examples = "half(n, 32), 296",
+    .body =
+        +[](Op& op, In self, int64_t /*dtype*/, Out codes) {
+          const DType dtype = check_code_dtype(op, "dtype", kFloat4E2M1, kFloat4s);
+          ops::encode_tensor(op, op.dense(self), {}, ops::Codec::of(dtype), codes);
+        },
+});
+
+const Operator kDecodeFloat4({
+    .schema = "anynpu::_decode_float4(Tensor self, int input_dtype) -> Tensor",
+    .examples = "ints(256, n, 32).byte(), 296",
+    .body =
+        +[](Op& op, In self, int64_t /*input_dtype*/, Out values) {
+          const DType dtype = check_code_dtype(op, "input_dtype", kFloat4E2M1, kFloat4s);
+          op.check_tensor(self, {kUInt8});
+          op.check_rank(self, 1, Shape::kMaxRank);
+          Op::result(values, kFloat32, self.shape.with_size(-1, 2 * self.shape[-1]));
+          if (!op.traces()) values = decode(op, *self, dtype);
+        },
+});
+
+int64_t code_of(DType dtype) { return 256 + static_cast<int64_t>(dtype); }
+
+Tensor cast_float4(const Op& op, In self, DType from, DType to) {
+  if (!ops::is_float4(from)) return kEncodeFloat4({self->detach(), code_of(to)})[0];
+  op.check(ops::size_of(self.dtype) == 1, "float4 input must have 1-byte elements, got ",
+           self.dtype);
+  const Tensor codes = as_bytes(self->detach());
+  if (to == from) return codes.clone();
+  op.check_dtype("dtype", to, kFloats);
+  return kDecodeFloat4({codes, code_of(from)})[0].to(to_scalar_type(to));
+}
+
 // `input_dtype` says what the bytes of `self` are, where PyTorch has no such dtype.
 void dtype_cast(Op& op, In self, int64_t dtype, MaybeInt input_dtype, Out y) {
   const DType from = input_dtype ? dtype_named(*input_dtype) : self.dtype, to = dtype_named(dtype);
@@ -33,7 +71,12 @@ void dtype_cast(Op& op, In self, int64_t dtype, MaybeInt input_dtype, Out y) {
     y = to == kHiFloat8 ? codes.clone() : kDecodeHiFloat8({codes, to_scalar_type(to)})[0];
     return;
   }
-  op.unsupported("input_dtype", from != self.dtype, "unless it is hifloat8 or the dtype of self");
+  op.unsupported("input_dtype", from != self.dtype && !ops::is_float4(from),
+                 "unless it is hifloat8, float4 or the dtype of self");
+  if (ops::is_float4(from) || ops::is_float4(to)) {
+    y = cast_float4(op, self, from, to);
+    return;
+  }
   if (to == kHiFloat8) op.check_tensor(self, kFloats);
   ops::check_castable(op, from, to);
   y = to == kHiFloat8 ? kEncodeHiFloat8({self->detach()})[0]
@@ -50,7 +93,8 @@ void dtype_cast_grad(Op& op, In grad, int64_t dtype, MaybeInt grad_dtype, MaybeI
 
 const Operator kDTypeCast({
     .schema = "npu_dtype_cast(Tensor self, int dtype, int? input_dtype=None) -> Tensor",
-    .summary = "Always a new tensor. It also casts to and from [HiFloat8](tensors.md#hifloat8).",
+    .summary = "Always a new tensor. It also casts to and from [HiFloat8](tensors.md#hifloat8) and "
+               "float4.",
     .examples = "half(n, 32), torch.float32",
     .body = dtype_cast,
     .form = Form::kComposite,

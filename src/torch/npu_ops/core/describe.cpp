@@ -27,6 +27,8 @@ constexpr auto kDTypes = std::to_array<std::pair<c10::ScalarType, DType>>({
     {at::kComplexDouble, kComplex128},
     {at::kFloat8_e5m2, kFloat8E5M2},
     {at::kFloat8_e4m3fn, kFloat8E4M3},
+    {at::kFloat8_e8m0fnu, kFloat8E8M0},
+    {at::kFloat4_e2m1fn_x2, kFloat4E2M1},
 });
 
 }  // namespace

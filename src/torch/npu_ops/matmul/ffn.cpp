@@ -6,6 +6,7 @@
 #include "torch/npu_ops/core/record.h"
 #include "torch/npu_ops/matmul/layer.h"
 #include "torch/npu_ops/quant/arithmetic.h"
+#include "torch/npu_ops/quant/options.h"
 
 namespace anynpu::backend::matmul {
 namespace {
@@ -49,6 +50,29 @@ std::vector<Group> check_experts(const Op& op, Ints sizes, Ints ends, In weight,
   return groups;
 }
 
+void limit_ffn(const Op& op, In x, const LayerArguments& first, const LayerArguments& second,
+               bool gated, DType result) {
+  constexpr Families kChips = kA2 | kA3;
+  const int64_t precise = op.arguments()["inner_precise"].toOptional<int64_t>().value_or(0);
+  const bool plain = is_float(first.weight.dtype);
+  limit_form(op, kChips,
+             !gated || (plain && x.dtype == kFloat16 && first.weight.rank() == 2 && precise == 1),
+             "a gated activation should have float16 weights, no experts and inner_precise 1");
+  limit_form(op, kChips, !plain || x.dtype != kBFloat16 || precise == 0,
+             "inner_precise should be 0 with bfloat16");
+  limit_form(op, kChips, x.shape[-1] < 65536 && second.weight.shape[-2] < 65536,
+             "K should be below 65536, got ", first.weight, " and ", second.weight);
+  for (const LayerArguments* layer : {&first, &second}) {
+    limit_dtype(op, kChips, layer->weight, {x.dtype, kInt8});
+    if (x.dtype != kInt8) continue;
+    limit_dtype(op, kChips, layer->bias, {kInt32}, "with an int8 x");
+    result == kBFloat16
+        ? limit_dtype(op, kChips, layer->scale, {kBFloat16}, "for a bfloat16 result")
+        : limit_dtype(op, kChips, layer->scale, {kInt64, kFloat32}, "for a float16 result");
+  }
+  limit_dtype(op, kChips, second.scale, {first.scale.dtype});
+}
+
 void ffn(Op& op, In x, In weight1, In weight2, std::string_view activation, Ints sizes, Ints ends,
          In bias1, In bias2, In scale, In offset, In deq_scale1, In deq_scale2, In antiquant_scale1,
          In antiquant_scale2, In antiquant_offset1, In antiquant_offset2, MaybeInt output_dtype,
@@ -86,6 +110,7 @@ void ffn(Op& op, In x, In weight1, In weight2, std::string_view activation, Ints
   Op::result(
       y, floats ? x.dtype : op.check_dtype_named("output_dtype", output_dtype, kFloat16, kHalves),
       x.shape);
+  limit_ffn(op, x, first, second, act.gated, y.dtype);
   if (op.traces()) return;
 
   const auto run = [&](const Tensor& input, const Layer& up, const Layer& down, int64_t expert) {

@@ -4,6 +4,8 @@
 
 #include "runtime/rule_table.h"
 #include "torch/npu_ops/core/record.h"
+#include "torch/npu_ops/matmul/scaled_groups.h"
+#include "torch/npu_ops/quant/options.h"
 
 namespace anynpu::backend::matmul {
 namespace {
@@ -154,16 +156,90 @@ Size check_groups(Op& op, GroupedProduct& product, InList xs, InList weights, In
   return count;
 }
 
+// Whether it has narrow floats, or int4 weights with integers for x.
+bool is_scaled(const Op& op, InList xs, InList weights) {
+  if (xs.empty() || weights.empty()) return false;
+  const DType x = check_real_dtype(op, xs[0], "x_dtype"),
+              weight = check_real_dtype(op, weights[0], "weight_dtype");
+  return is_narrow_float(x) || is_narrow_float(weight) || (weight == kInt32 && !is_float(x)) ||
+         (weight == kFloat32 && x != kFloat32 && op.arguments().given("antiquant_scale"));
+}
+
+void multiply_scaled(Op& op, const GroupedProduct& options, InList xs, InList weights, Out y) {
+  constexpr std::string_view kWhen = "with narrow floats or an integer x and int4 weights";
+  const Arguments& given = op.arguments();
+  op.unsupported("a list of several x or results", xs.size() > 1 || !options.single_result, kWhen);
+  op.unsupported("act_type", options.act_type != 0, kWhen);
+  op.unsupported("antiquant_offset", given.given("antiquant_offset"), kWhen);
+  op.check(!given.given("scale") || !given.given("antiquant_scale"),
+           "give scale or antiquant_scale, not both");
+  const ScaledGroups product(
+      op, {.x = xs[0],
+           .weights = weights,
+           .x_scale = one_for_each(op, "per_token_scale", 1)[0],
+           .scales = op.tensors(given.given("scale") ? "scale" : "antiquant_scale"),
+           .biases = op.tensors("bias"),
+           .group_list = options.group_list,
+           .list_type = options.list_type,
+           .along_k = options.split == Split::kAlongK,
+           .dtype_names = {"x_dtype", "weight_dtype", "per_token_scale_dtype", "scale_dtype"}});
+  const MaybeInt wanted = given["output_dtype"].toOptional<int64_t>();
+  Op::result(y, op.check_dtype_named("output_dtype", wanted, xs[0].dtype, kFloats),
+             product.shape());
+  if (!op.traces()) y = product.multiply(op, y.dtype);
+}
+
+void limit_groups(Op& op, const GroupedProduct& product, InList xs, InList weights, Size groups,
+                  Size outputs) {
+  constexpr Families kChips = kA2 | kA3;
+  const bool int8 = xs[0].dtype == kInt8;
+  limit_form(op, kChips, int8 || product.list_type != GroupListType::kPairs,
+             "group_list_type 2 is for int8");
+  limit_form(op, kChips,
+             groups != 1 || (product.listed.empty() && product.list_type != GroupListType::kSizes),
+             "a group_list of sizes, or in a Python list, should have several groups");
+  for (In weight : weights) {
+    limit_form(op, kChips,
+               op.traces() || weight->is_contiguous() == weights[0]->is_contiguous() ||
+                   weight.shape[-1] == 1 || weight.shape[-2] == 1,
+               "all weights should be transposed, or none");
+  }
+  for (In scale : op.tensors("scale")) {
+    if (product.result == kInt32) break;
+    const DType wanted =
+        product.result == kInt8 ? kInt64 : (product.result == kBFloat16 ? kBFloat16 : kFloat32);
+    limit_dtype(op, kChips, scale, {wanted}, "for this result");
+  }
+  for (In scale : op.tensors("antiquant_scale")) {
+    limit_form(op, kChips, weights[0].dtype != kInt8 || scale.rank() < weights[0].rank(),
+               "an int8 weight should have one scale for each channel, got ", scale);
+  }
+  limit_form(
+      op, k310P,
+      weights[0].dtype == kFloat16 && weights[0].rank() == 3 && outputs % 16 == 0 &&
+          product.group_list.present(),
+      "weight should be one float16 [E, K, N] with N a multiple of 16, and group_list a tensor");
+}
+
 template <bool kByList>
 void grouped_matmul(Op& op, OutList results) {
   const std::vector<Arg> xs = op.tensors("x"), weights = op.tensors("weight");
   GroupedProduct product{.group_list = op.tensor("group_list")};
   check_options(op, product, kByList);
+  if (!kByList && is_scaled(op, xs, weights)) {
+    return multiply_scaled(op, product, xs, weights, results.emplace_back());
+  }
+  for (const auto& [list, dtype] :
+       {std::pair("scale", "scale_dtype"), {"per_token_scale", "per_token_scale_dtype"}}) {
+    for (In scale : op.tensors(list)) check_own_dtype(op, scale, dtype);
+    if (!op.arguments().given(list)) check_real_dtype(op, {}, dtype);
+  }
   check_inputs(op, product, xs);
   const Size groups =
       check_groups(op, product, xs, weights, kByList ? op.integers("group_list") : Ints());
   product.result = check_result(op, xs[0].dtype);
   const std::vector<Size> outputs = check_weights(op, product, xs, weights);
+  limit_groups(op, product, xs, weights, groups, outputs[0]);
 
   const auto declare = [&](const Shape& leading, size_t group) {
     Op::result(results.emplace_back(), product.result,
@@ -220,8 +296,7 @@ const Operator kGroupedMatmul({
         "[int8(n, 32)], [int8(2, 32, 16)], scale=[full(2, 16)], per_token_scale=[full(n)], "
         "group_list=tensor([n // 2, n]), split_item=2, group_type=0, output_dtype=torch.float16",
     .body = grouped_matmul<false>,
-    .unsupported = "offset activation_input activation_quant_scale activation_quant_offset x_dtype "
-                   "weight_dtype scale_dtype per_token_scale_dtype",
+    .unsupported = "offset activation_input activation_quant_scale activation_quant_offset",
     .hints = "tuning_config",
     .sharding = {"grouped_product"},
 });

@@ -203,6 +203,14 @@ Size LayerArguments::check(Op& op, DType input, Size width) const {
   return outputs;
 }
 
+bool check_order(const Op& op, std::string_view argument, Ints given, c10::IntArrayRef usual,
+                 c10::IntArrayRef other) {
+  const c10::IntArrayRef order(given.data(), given.size());
+  op.check(order.empty() || order == usual || order == other, argument, " should be ", usual,
+           other == usual ? "" : concat(" or ", other), ", got ", order);
+  return order == other;
+}
+
 void limit_inner_axis(Op& op, In matrix) {
   const Size inner = op.traces() ? Size(0) : matrix.shape[op.stride(matrix, -1) == 1 ? -1 : -2];
   op.limit(rules::kMatmulSize, inner < 65536, "the inner axis of ", matrix.name, " has length ",

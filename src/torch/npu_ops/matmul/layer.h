@@ -47,6 +47,10 @@ struct LayerArguments {
   Layer layer() const { return {*weight, *bias, *scale, {}, *antiquant_scale, *antiquant_offset}; }
 };
 
+// Whether the order is `other` rather than `usual`.
+bool check_order(const Op& op, std::string_view argument, Ints given, c10::IntArrayRef usual,
+                 c10::IntArrayRef other);
+
 void limit_inner_axis(Op& op, In matrix);
 void limit_bias_dtype(const Op& op, In bias, DType input);
 

@@ -5,6 +5,8 @@
 #include <ATen/ops/mm.h>
 
 #include "torch/npu_ops/core/record.h"
+#include "torch/npu_ops/matmul/layer.h"
+#include "torch/npu_ops/quant/options.h"
 
 namespace anynpu::backend::matmul {
 namespace {
@@ -29,15 +31,6 @@ void linear_grad(Op& op, In grad, In input, In weight, Out dx, Out dweight) {
   dweight = at::mm(grad->t(), *input);
 }
 
-// Whether the order is `other` rather than `usual`.
-bool check_order(const Op& op, std::string_view argument, Ints given, c10::IntArrayRef usual,
-                 c10::IntArrayRef other) {
-  const c10::IntArrayRef order(given.data(), given.size());
-  op.check(order.empty() || order == usual || order == other, argument, " should be ", usual,
-           other == usual ? "" : concat(" or ", other), ", got ", order);
-  return order == other;
-}
-
 void transpose_batchmatmul(Op& op, In input, In weight, Ints perm_x1, Ints perm_x2, Ints perm_y,
                            int64_t factor, Out y) {
   op.check_tensor(input, kFloats);
@@ -54,6 +47,17 @@ void transpose_batchmatmul(Op& op, In input, In weight, Ints perm_x1, Ints perm_
            weight);
   op.check(factor == 1 || (factor > 0 && batch % factor == 0),
            "batch_split_factor must divide the batch of ", batch, ", got ", factor);
+  constexpr Families kChips = kA2 | kA3;
+  const Size k = input.shape[2];
+  limit_form(op, kChips, k % 16 == 0 && n % 16 == 0, "K and N should be multiples of 16, got ", k,
+             " and ", n);
+  limit_form(op, kChips,
+             op.traces() ||
+                 (batch < 65536 && n < 65536 && k * (batch_axis == 1 ? batch : Size(1)) < 65536),
+             "B, N and the inner axis of input, which is B * K if it is permuted, should be below "
+             "65536, got ",
+             input, " and ", weight);
+  limit_form(op, kChips, k_axis == 1, "perm_x2 should be [0, 1, 2]");
   Op::result(y, input.dtype,
              factor == 1 ? Shape{m, batch, n} : Shape{factor, m, batch / factor * n});
   if (op.traces()) return;

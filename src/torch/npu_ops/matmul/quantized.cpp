@@ -1,10 +1,12 @@
-// Products with a weight of integers.
+// Products with a quantised weight.
 
 #include <algorithm>
 
+#include "torch/device/formats.h"
 #include "torch/npu_ops/core/record.h"
-#include "torch/npu_ops/matmul/layer.h"
+#include "torch/npu_ops/matmul/coded.h"
 #include "torch/npu_ops/quant/arithmetic.h"
+#include "torch/npu_ops/quant/options.h"
 
 namespace anynpu::backend::matmul {
 namespace {
@@ -41,11 +43,71 @@ void int8_by_int4(Op& op, In x1, In x2, In scale, In offset, In token_scale, Siz
   y = layer.apply(x1->to(at::kFloat).sub_(8), kFloat32).mul_(*token_scale);
 }
 
+void narrow_floats(Op& op, In x1, In x2, In scale, In token_scale, In bias, MaybeInt output_dtype,
+                   Ints group_sizes, Out y) {
+  const auto [group_m, group_n, group_k] = check_group_sizes(op, group_sizes);
+  const DType scale_dtype = check_real_dtype(op, scale, "scale_dtype");
+  Coded left(op, Coded::Side::kLeft, x1, check_real_dtype(op, x1, "x1_dtype"));
+  // A float32 holds eight float4 values.
+  Coded right(op, Coded::Side::kRight, x2,
+              x2.dtype == kFloat32 ? kFloat4E2M1 : check_real_dtype(op, x2, "x2_dtype"));
+  check_depths(op, left, right);
+  left.set_scale(op, token_scale, check_real_dtype(op, token_scale, "pertoken_scale_dtype"),
+                 group_m, group_k);
+  // Ascend packs a lone float32 scale, and so loses 13 bits.
+  const bool packs = scale_dtype == kFloat32 && !token_scale.present() && !op.traces();
+  right.set_scale(op, packs ? op.describe(scale.name, pack_scale(scale->contiguous(), {})) : scale,
+                  packs ? kInt64 : scale_dtype, group_n, group_k);
+  if (left.has_blocks() && x2.dtype != kFloat32) {
+    for (const Coded* side : {&left, &right}) side->limit_layout(op);
+  }
+  const Shape batch = broadcast_batches(op, x1, x2);
+  const Size n = right.breadth();
+  op.check_optional(bias, kFloats,
+                    {bias.rank() == 3 && batch.rank() == 1 ? Shape{batch[0], 1, n} : Shape{n}});
+  Op::result(y, op.check_dtype_named("output_dtype", output_dtype, kInt8, kFloats),
+             batch + Shape{left.breadth(), n});
+  if (!op.traces()) y = multiply_coded(op, left, right, *bias, y.dtype);
+}
+
+// The manual's tables of dtypes.
+void limit_integers(const Op& op, In x1, In scale, In offset, In token_scale, In bias,
+                    DType result) {
+  limit_dtype(op, k310P, x1, {kInt8});
+  limit_form(op, k310P, !token_scale.present() && (result == kInt8 || result == kFloat16),
+             "there should be no pertoken_scale, and the result int8 or float16");
+  limit_form(op, kBefore950, !offset.present() || result == kInt8, "offset is for an int8 result");
+  limit_form(op, kBefore950, !token_scale.present() || result != kInt8,
+             "pertoken_scale is for a 16-bit result");
+  if (result == kBFloat16 || result == kInt32) {
+    limit_dtype(op, kBefore950, scale, {kFloat32, kBFloat16}, "for this result");
+    limit_dtype(op, kBefore950, bias, {kInt32, kFloat32, kBFloat16}, "for this result");
+  } else if (token_scale.present()) {
+    limit_dtype(op, kBefore950, scale, {kFloat32}, "with pertoken_scale and a float16 result");
+  } else {
+    limit_dtype(op, kBefore950, scale, {kFloat32, kInt64}, "for this result");
+    limit_dtype(op, kBefore950, bias, {kInt32}, "for this result without pertoken_scale");
+  }
+}
+
 void quant_matmul(Op& op, In x1, In x2, In scale, In offset, In token_scale, In bias,
-                  MaybeInt output_dtype, Ints group_sizes, Out y) {
-  op.check_tensor(x1, {kInt8, kInt32});
+                  MaybeInt output_dtype, MaybeInt /*x1_dtype*/, MaybeInt /*x2_dtype*/,
+                  MaybeInt /*pertoken_scale_dtype*/, MaybeInt /*scale_dtype*/, Ints group_sizes,
+                  Out y) {
   op.check_rank(x1, 2, 6);
   op.check_rank(x2, 2, 6);
+  const int64_t format = op.traces() ? 0 : format_of(*x2);
+  op.limit(rules::kWeightFormat, !is_internal(format) || is_fractal_nz(format),
+           "x2 should be in the original image format or nz format, but it is ", format);
+  for (const Arg* each : {&x1, &x2}) limit_not_empty(op, *each);
+  if (is_narrow_float(check_real_dtype(op, x1, "x1_dtype"))) {
+    op.unsupported("offset", offset.present(), "with narrow floats");
+    return narrow_floats(op, x1, x2, scale, token_scale, bias, output_dtype, group_sizes, y);
+  }
+  op.check_tensor(x1, {kInt8, kInt32});
+  check_own_dtype(op, x2, "x2_dtype");
+  check_own_dtype(op, scale, "scale_dtype");
+  check_own_dtype(op, token_scale, "pertoken_scale_dtype");
   limit_inner_axis(op, x1);
   const Size m = x1.shape[-2],
              n = check_weight(op, x2, x1.shape[-1] * (x1.dtype == kInt32 ? kInt4PerWord : 1));
@@ -71,6 +133,7 @@ void quant_matmul(Op& op, In x1, In x2, In scale, In offset, In token_scale, In 
       op.unsupported(each->name, each->present(), "with an int32 result");
     op.check_optional(bias, {kInt32});
   }
+  limit_integers(op, x1, scale, offset, token_scale, bias, result);
   Op::result(y, result, batch + Shape{m, n});
   if (op.traces()) return;
 
@@ -120,6 +183,28 @@ void weight_quant_matmul(Op& op, In x, In weight, In scale, In offset, In quant_
   check_parameter(quant_offset, {kFloat32}, false);
   op.check_optional(bias, kFloats, {{n}, {1, n}});
   limit_bias_dtype(op, bias, x.dtype);
+  limit_inner_axis(op, x);
+  for (const Arg* each : {&x, &weight}) limit_not_empty(op, *each);
+  limit_form(op, kBefore950, k < 65536 && n < 65536, "K and N should be below 65536, got ", k,
+             " and ", n);
+  limit_form(op, kBefore950,
+             (!offset.present() || offset.shape == scale.shape) &&
+                 (!quant_offset.present() || quant_offset.shape == quant_scale.shape),
+             "each offset should have the shape of its scale");
+  limit_dtype(op, k310P, weight, {kInt8});
+  limit_form(op, k310P, !quant_scale.present(), "quant_scale is for later chips");
+  if (!op.traces() && is_fractal_nz(format_of(*weight))) {
+    limit_form(op, kA2 | kA3, !quant_scale.present(),
+               "quant_scale is for a weight in the ND format");
+    const bool transposed = weight->stride(1) != 1;
+    limit_form(op, kA2 | kA3,
+               weight.dtype != kInt32 || (run == 0 ? transposed
+                                                   : !transposed && (run == 64 || run == 128) &&
+                                                         k % run == 0 && n % 64 == 0),
+               "a FRACTAL_NZ int4 weight should be transposed, or else have groups of 64 or 128 "
+               "that divide K, "
+               "and N a multiple of 64");
+  }
   Op::result(y, quant_scale.present() ? kInt8 : x.dtype, {x.shape[0], n});
   if (op.traces()) return;
 
@@ -144,11 +229,14 @@ const Operator kQuantMatmul({
     .summary = "int8 or int4 by the same, summed exactly: `(sum + int32 bias) * scale * "
                "pertoken_scale + offset + float bias`, by default as int8. An int32 result is the "
                "plain sum. With `group_sizes=[0, 0, g]` also int8 by int4: `((x1 - 8) @ (x2 * "
-               "scale) + offset) * pertoken_scale`.",
+               "scale) + offset) * pertoken_scale`. Also [narrow "
+               "floats](matmul-and-quantisation.md#products-of-narrow-floats).",
     .examples = "int8(n, 32), int8(32, 16), full(1) / 9\nint8(2, n, 32), int8(2, 32, 16), "
-                "full(16), pertoken_scale=full(n), output_dtype=torch.float16",
+                "full(16), pertoken_scale=full(n), output_dtype=torch.float16\nfp8(n, 64), fp8(64, "
+                "16), full(16), "
+                "pertoken_scale=full(n), output_dtype=torch.float16",
     .body = quant_matmul,
-    .unsupported = "x1_dtype x2_dtype pertoken_scale_dtype scale_dtype y_scale",
+    .unsupported = "y_scale",
 });
 
 const Operator kWeightQuantMatmul({

@@ -56,11 +56,15 @@ Tensor convert(const Tensor& values, DType dtype) {
   }
 }
 
-Tensor quantize(const Tensor& x, Scaling scaling, const Tensor& scale, const Tensor& offset,
-                DType dtype) {
+Tensor rescale(const Tensor& x, Scaling scaling, const Tensor& scale, const Tensor& offset) {
   const Tensor factor = scale.to(at::kFloat);  // It has an axis, so the result is float32 too.
   const Tensor scaled = scaling == Scaling::kDivide ? x / factor : x * factor;
-  return convert(offset.defined() ? scaled.add_(offset) : scaled, dtype).contiguous();
+  return offset.defined() ? scaled.add_(offset) : scaled;
+}
+
+Tensor quantize(const Tensor& x, Scaling scaling, const Tensor& scale, const Tensor& offset,
+                DType dtype) {
+  return convert(rescale(x, scaling, scale, offset), dtype).contiguous();
 }
 
 Tensor dequantize(const Tensor& values, const Tensor& scale, const Tensor& offset,

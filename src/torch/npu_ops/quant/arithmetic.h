@@ -13,8 +13,11 @@ at::Tensor unpack_int4(const at::Tensor& words);
 // Casts to a float type, or rounds half to even and saturates. kInt4 gives packed int32.
 at::Tensor convert(const at::Tensor& values, DType dtype);
 
-// convert(x * scale + offset), or with x / scale, computed in float32.
+// x * scale + offset, or with x / scale, in float32.
 enum class Scaling : uint8_t { kMultiply, kDivide };
+at::Tensor rescale(const at::Tensor& x, Scaling scaling, const at::Tensor& scale,
+                   const at::Tensor& offset);
+// convert() of that.
 at::Tensor quantize(const at::Tensor& x, Scaling scaling, const at::Tensor& scale,
                     const at::Tensor& offset, DType dtype = kInt8);
 

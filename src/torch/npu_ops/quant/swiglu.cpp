@@ -1,21 +1,21 @@
-// Operators that quantise what another operator computes, which they keep in float32.
+// SwiGLU between two quantised products, in float32.
 
 #include <ATen/TensorOperators.h>
 
 #include "ops/activation/swiglu.h"
-#include "ops/norm/rms_norm.h"
 #include "ops/quant/dynamic_quant.h"
 #include "torch/npu_ops/activation/gated.h"
 #include "torch/npu_ops/core/indices.h"
 #include "torch/npu_ops/core/record.h"
 #include "torch/npu_ops/quant/arithmetic.h"
+#include "torch/npu_ops/quant/options.h"
 
 namespace anynpu::backend::quant {
 namespace {
 
 void dequant_swiglu_quant(Op& op, In x, In weight_scale, In activation_scale, In bias,
                           In quant_scale, In quant_offset, In group_index, bool activate_left,
-                          int64_t quant_mode, MaybeInt dst_type, int64_t round_mode,
+                          int64_t quant_mode, MaybeInt /*dst_type*/, int64_t round_mode,
                           MaybeInt activate_dim, int64_t swiglu_mode, double clamp_limit,
                           double glu_alpha, double glu_bias, Out y, Out row_scales) {
   op.check_tensor(x, {kInt32, kFloat16, kBFloat16});
@@ -25,7 +25,7 @@ void dequant_swiglu_quant(Op& op, In x, In weight_scale, In activation_scale, In
            "the last axis of x must be even and not empty, got shape ", x.shape);
   op.check_between("quant_mode", quant_mode, 0, 1);
   op.check_between("swiglu_mode", swiglu_mode, 0, 2);
-  op.check_dtype_named("dst_type", dst_type, kInt8, {kInt8});
+  const DType dtype = check_code_dtype(op, "dst_type", kInt8, kByteCodes);
   op.unsupported("round_mode", round_mode != 0, "other than 0");
   op.unsupported("activate_dim", activate_dim.value_or(1) != 1 && activate_dim != -1,
                  "but for the last axis");
@@ -57,7 +57,18 @@ void dequant_swiglu_quant(Op& op, In x, In weight_scale, In activation_scale, In
   }
   check_by_group(quant_scale, kFloats, width);
   check_by_group(quant_offset, kFloats, width);
-  Op::result(y, kInt8, {rows, width});
+  constexpr Families kChips = kA2 | kA3;
+  limit_form(op, kChips, x.dtype != kInt32 || activation_scale.present(),
+             "an int32 x should have an activation_scale");
+  if (quant_mode == 0) limit_dtype(op, kChips, quant_scale, {kFloat32}, "with quant_mode 0");
+  if (group_index.present()) {
+    limit_form(op, kChips, !bias.present() && !quant_offset.present(),
+               "bias and quant_offset should be None with group_index");
+    limit_form(op, kChips, width <= 10496 && width % 64 == 0,
+               "with group_index, half the last axis should be a multiple of 64 up to 10496, got ",
+               x);
+  }
+  declare_codes(op, y, {rows, width}, dtype);
   Op::result(row_scales, kFloat32, {rows});
   if (op.traces()) return;
 
@@ -87,47 +98,12 @@ void dequant_swiglu_quant(Op& op, In x, In weight_scale, In activation_scale, In
                              u.contiguous(), {glu_alpha, clamp_limit, glu_bias, interleaved});
   if (quant_mode == 1) {
     if (quant_scale.present()) h.mul_(by_row(quant_scale));
-    return ops::quantize_rows(op, op.dense("x", in_groups(h)), {}, {}, /*int4=*/false, y,
-                              row_scales);
+    return ops::quantize_rows_to(op, op.dense("x", in_groups(h)), {}, {}, dtype, 0, y, row_scales);
   }
-  y = in_groups(quantize(h, Scaling::kDivide,
-                         quant_scale.present() ? by_row(quant_scale) : h.new_ones({1}),
-                         by_row(quant_offset)));
+  const Tensor scales = quant_scale.present() ? by_row(quant_scale) : h.new_ones({1});
+  y = convert_to_codes(op, in_groups(rescale(h, Scaling::kDivide, scales, by_row(quant_offset))),
+                       dtype);
   row_scales = h.new_zeros({rows});
-}
-
-void add_rms_norm_quant(Op& op, In x1, In x2, In gamma, In scales1, In zero_points1, In beta,
-                        In scales2, In zero_points2, int64_t axis, double epsilon, bool div_mode,
-                        MaybeInt dst_type, Out y1, Out y2, Out sum) {
-  op.check_tensor(x1, kFloats);
-  op.check_tensor(x2, {x1.dtype}, {x1.shape});
-  op.check_rank(x1, 1, 8);
-  op.check_rank(gamma, 1, x1.rank());
-  const Shape normalized = x1.shape.from(-gamma.rank());
-  op.check_tensor(gamma, {x1.dtype}, {normalized});
-  op.check_optional(beta, {x1.dtype}, {normalized});
-  op.check(axis == -1, "axis must be -1, got ", axis);
-  op.check(epsilon >= 0, "epsilon must not be negative, got ", epsilon);
-  op.check_dtype_named("dst_type", dst_type, kInt8, {kInt8});
-  for (const Arg* each : {&scales1, &scales2}) op.check_optional(*each, kFloats, {normalized, {1}});
-  for (const Arg* each : {&zero_points1, &zero_points2}) {
-    op.check_optional(*each, {kInt32, kFloat32, kFloat16, kBFloat16}, {normalized, {1}});
-  }
-  if (!scales2.present()) op.no_effect("zero_points2", "without scales2");
-  for (Output* each : {&y1, &y2}) Op::result(*each, kInt8, x1.shape);
-  Op::result(sum, x1.dtype, x1.shape);
-  if (op.traces()) return;
-
-  sum = x1->to(at::kFloat) + *x2;
-  ops::Tensor normal, rstd;
-  ops::rms_norm(op, op.dense("x1", *sum), op.dense("gamma", gamma->to(at::kFloat)), epsilon, normal,
-                rstd);
-  const Tensor y = op.made(normal);
-  if (beta.present()) y.add_(*beta);
-  const Scaling scaling = div_mode ? Scaling::kDivide : Scaling::kMultiply;
-  y1 = quantize(y, scaling, *scales1, *zero_points1);
-  y2 = scales2.present() ? quantize(y, scaling, *scales2, *zero_points2)
-                         : y.new_zeros(y.sizes(), at::kChar);
 }
 
 }  // namespace
@@ -144,16 +120,6 @@ const Operator kDequantSwigluQuant({
     .examples = "half(n, 32), quant_mode=1\ndata(ints(9, n, 32)), weight_scale=full(2, 32), "
                 "group_index=tensor([n // 2, n // 2]), swiglu_mode=2",
     .body = dequant_swiglu_quant,
-});
-
-const Operator kAddRmsNormQuant({
-    .schema = "npu_add_rms_norm_quant(Tensor x1, Tensor x2, Tensor gamma, Tensor scales1, Tensor? "
-              "zero_points1, Tensor? beta=None, Tensor? scales2=None, Tensor? zero_points2=None, "
-              "*, int axis=-1, float epsilon=1e-06, bool div_mode=True, int? dst_type=None) -> "
-              "(Tensor, Tensor, Tensor)",
-    .summary = "Quantises `rms_norm(x1 + x2) + beta` once or twice, and also returns the sum.",
-    .examples = "half(n, 32), half(n, 32), half(32), full(32) / 9, None",
-    .body = add_rms_norm_quant,
 });
 
 }  // namespace anynpu::backend::quant
