@@ -3,6 +3,7 @@
 import importlib
 import sys
 
+from torch_npu import _flex_attention
 from torch_npu._import_hooks import after_import
 from torch_npu._patches import Patch
 
@@ -11,6 +12,7 @@ def install() -> None:
     after_import("torch._dynamo", _teach_dynamo)
     after_import("triton", _adapt_triton)
     after_import("torch._inductor.config", _add_options)
+    after_import("torch.nn.attention.flex_attention", _flex_attention.install)
     # That module installs itself, since it may be the one that is importing Inductor.
     after_import(
         "torch._inductor.compile_fx", lambda: importlib.import_module("torch_npu._compile.inductor")

@@ -27,6 +27,7 @@ void install_hooks(py::object warn_function, py::object stack_function);
 
 void bind_measurements(py::module_& module);
 void bind_operators(py::module_& module);
+void bind_results(py::module_& module);
 void bind_compile(py::module_& module);
 void bind_distributed(py::module_& module);
 void bind_memory(py::module_& module);

@@ -165,6 +165,7 @@ PYBIND11_MODULE(_C, module) {
   anynpu::python::bind_devices(module);
   anynpu::python::bind_measurements(module);
   anynpu::python::bind_operators(module);
+  anynpu::python::bind_results(module);
   anynpu::python::bind_compile(module);
   anynpu::python::bind_streams(module);
   anynpu::python::bind_memory(module);

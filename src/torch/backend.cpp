@@ -3,8 +3,10 @@
 #include "runtime/devices.h"
 #include "runtime/findings.h"
 #include "torch/aten/host_kernels.h"
+#include "torch/aten/wrappers.h"
 #include "torch/device/registration.h"
 #include "torch/forward/forwarder.h"
+#include "torch/forward/results.h"
 #include "torch/guard.h"
 #include "torch/measure/timeline.h"
 #include "torch/npu_ops/core/record.h"
@@ -31,7 +33,9 @@ void activate() {
     register_pinned_allocator();
     register_host_kernels(*aten);
   }
+  register_wrappers(*aten);
   register_forwarders(*aten);  // Takes the operators that are left.
+  register_contiguous_composites(*aten);
   Operator::register_all();
 }
 

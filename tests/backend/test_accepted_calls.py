@@ -1,8 +1,15 @@
 """Calls that Ascend takes, and for which PyTorch has no kernel on one of the engines."""
 
+import functools
+
 import pytest
 import torch
+import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
+
+from anynpu._record import script
+from torch_npu import _C
 
 HALVES = [torch.float16, torch.bfloat16]
 PRODUCTS = {
@@ -30,3 +37,137 @@ def test_products_refuse_a_narrower_out_dtype():
     x = torch.ones(2, 2, device="npu")
     with pytest.raises(RuntimeError, match="out_dtype must be the same as input dtype"):
         torch.mm(x, x, out_dtype=torch.float16)
+
+
+def with_gradient(call, x, *rest):
+    x = x.detach().requires_grad_()
+    y = call(x, *rest)
+    return y.cpu(), torch.autograd.grad(y.float().square().sum(), x)[0].cpu()
+
+
+@pytest.mark.parametrize(
+    ("loss", "shape", "target_shape"),
+    [
+        (F.nll_loss, (3, 4), (3,)),
+        (F.cross_entropy, (2, 4, 3), (2, 3)),
+        (functools.partial(F.cross_entropy, label_smoothing=0.1), (3, 4), (3,)),
+        (F.multilabel_margin_loss, (3, 4), (3, 4)),
+    ],
+)
+def test_losses_take_int32_targets(loss, shape, target_shape):
+    x, target = torch.randn(shape), torch.randint(4, target_shape)
+    inputs = x.npu(), target.int().npu()
+    assert_close(with_gradient(loss, *inputs), with_gradient(loss, x, target))
+    with FakeTensorMode() as mode:
+        x, target = map(mode.from_tensor, inputs)
+        assert with_gradient(loss, x, target)[1].shape == shape
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("softmax", [torch._softmax, torch._log_softmax])
+def test_softmax_widens_to_float32(softmax, dtype):
+    x = torch.randn(3, 5).to(dtype)
+    expected = with_gradient(lambda x: softmax(x.float(), 1, False), x)
+    assert_close(with_gradient(softmax, x.npu(), 1, True), expected)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:.*generates no code")
+@pytest.mark.parametrize("compiled", [False, True])
+def test_flex_attention(compiled):
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    def causal(x):
+        return attend(x, x, x, lambda score, *_: score * 2, mask)
+
+    attend = torch.compile(flex_attention) if compiled else flex_attention
+    mask = create_block_mask(lambda b, h, q, k: q >= k, None, None, 128, 128, device="npu")
+    x = torch.randn(1, 128, 2, 16).transpose(1, 2)
+    expected = with_gradient(
+        lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True, scale=0.5), x
+    )
+    assert_close(with_gradient(causal, x.npu()), expected, rtol=2e-3, atol=2e-3)
+    if not compiled:
+        with torch.autocast("npu"):
+            assert causal(x.npu()).dtype == torch.float16
+
+
+# PyTorch defines no result for the first two. The others are faults of the probe's arguments.
+UNDEFINED = {
+    ("addcdiv", "int64"),
+    ("l1_loss", "int64"),
+    ("hardtanh", "uint8"),
+    ("convolution", "complex64"),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_every_dtype_that_ascend_takes_has_a_kernel():
+    failures, cells = [], 0
+    for name, call in script.probes().items():
+        limits = _C._operator_limits(name.partition(".")[0], name, "A2")
+        for dtype in limits["arguments"][""]["supported"]:
+            cells += 1
+            if (name, dtype) not in UNDEFINED and (error := script.run(call, dtype, "npu")):
+                failures.append(f"{name} {dtype}: {error:.100}")
+    assert cells > 1500
+    assert not failures, "\n".join(failures)
+
+
+WIDENED = {
+    "cdist": lambda x: torch.cdist(x[0, :3], x[1], p=1),
+    "pdist": lambda x: F.pdist(x[0]),
+    "avg_pool3d": lambda x: F.avg_pool3d(x[None], 2),
+    "margin": lambda x: F.multilabel_margin_loss(x[0], torch.full_like(x[0], 1, dtype=torch.long)),
+    "rrelu": lambda x: F.rrelu(x * 1, 0.25, 0.25, training=True, inplace=True),
+    "trace": lambda x: x[0].trace(),
+    "bmm": lambda x: x @ x.mT,
+    "addmm": lambda x: torch.addmm(x[0, 0], x[0], x[1].t()),
+    "conv": lambda x: F.conv2d(x[None], x[None, :, :2, :2]),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*support list", "ignore:.*fall back")
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("name", WIDENED)
+def test_16_bit_calls_match_float32(name, dtype):
+    x = (torch.randn(2, 32, 32) / 8).to(dtype)
+    results = with_gradient(WIDENED[name], x.npu())
+    for actual, expected in zip(results, with_gradient(WIDENED[name], x.float()), strict=True):
+        assert actual.dtype == dtype
+        assert_close(actual.float(), expected, rtol=0, atol=expected.abs().max().item() / 20)
+
+
+def test_a_widened_product_still_refuses_mixed_dtypes():
+    x = torch.ones(64, 64, device="npu")
+    with pytest.raises(RuntimeError, match="same dtype"):
+        x.half() @ x
+
+
+def test_integer_and_bool_calls():
+    large = torch.tensor([[2**53 + 1, 1], [2, 3]])
+    assert_close(
+        torch.addmv(large[1].npu(), large.npu(), large[1].npu(), alpha=2).cpu(),
+        torch.addmv(large[1], large, large[1], alpha=2),
+    )
+    assert torch.dot(*torch.full((2, 3), 100, dtype=torch.int8).npu()).item() == 30000 % 256
+    assert torch.tensor([True, False]).npu().abs().tolist() == [True, False]
+    index = torch.tensor([1, 0], dtype=torch.int32).npu()
+    assert F.one_hot(index, 2).tolist() == [[0, 1], [1, 0]]
+    assert torch.zeros(2).npu().put(index, torch.arange(2.0).npu()).tolist() == [1, 0]
+    assert set(index.new_empty(99).uniform_(3, 5).tolist()) == {3, 4}
+
+
+@pytest.mark.filterwarnings("ignore:.*fall back")
+def test_a_librarys_cpu_operator_gets_float32_under_autocast():
+    def suppress(boxes):
+        assert boxes.dtype == torch.float32
+        return boxes.sum(1).argsort(), boxes * 2
+
+    library = torch.library.Library("anynpu_vision", "DEF")
+    library.define("nms(Tensor boxes) -> (Tensor, Tensor)")
+    for key in "CPU", "AutocastCPU":
+        library.impl("nms", suppress, key)
+    with torch.autocast("npu"):
+        kept, doubled = torch.ops.anynpu_vision.nms(torch.tensor([[2], [1]]).half().npu())
+    assert kept.tolist() == [1, 0]
+    assert_close(doubled.cpu(), torch.tensor([[4], [2]]).half())

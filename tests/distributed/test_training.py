@@ -42,7 +42,12 @@ def test_training(size):
 def network():
     """The last layer's rows do not divide among the ranks."""
     return nn.Sequential(
-        nn.LayerNorm(8), nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8), nn.Tanh(), nn.Linear(8, 3)
+        nn.LayerNorm(8),
+        nn.Linear(8, 16),
+        nn.GELU("tanh"),
+        nn.Linear(16, 8),
+        nn.Tanh(),
+        nn.Linear(8, 3),
     )
 
 

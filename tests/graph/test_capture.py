@@ -159,7 +159,7 @@ def test_experts_follow_the_routing_of_each_replay(dtype):
 
 
 def test_a_whole_training_step_follows_the_cpu():
-    reference = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.GELU(), nn.Linear(8, 3))
+    reference = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.GELU("tanh"), nn.Linear(8, 3))
     model = copy.deepcopy(reference).npu()
     x, labels = torch.zeros(10, 6, device="npu"), torch.zeros(10, dtype=torch.long, device="npu")
 

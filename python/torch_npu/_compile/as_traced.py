@@ -11,6 +11,8 @@ from torch._inductor.fx_passes.reinplace import reinplace_inplaceable_ops_core
 from torch._inductor.virtualized import V
 from torch.fx import GraphModule, Interpreter, Node
 
+from torch_npu import _C
+from torch_npu._compile.engine import ON_HOST
 from torch_npu._compile.graphs import (
     Boxed,
     all_nodes,
@@ -34,11 +36,15 @@ _NOT_FOR_INDUCTOR = (
 
 def why_not_inductor(gm: GraphModule) -> str | None:
     """Inductor's code runs on one stream of one device."""
+    if _C._saturates():
+        return "must saturate"
     if len(npu_indices(gm)) > 1:
         return "uses several npu devices"
     for node in all_nodes(gm):
         if stream_index(node) is not None:
             return "switches streams"
+        if ON_HOST and getattr(node.target, "__name__", "").startswith("flex_attention"):
+            return "calls flex_attention"  # Its CPU template has no backward pass.
         has_effects = node.target is torch.ops.higher_order.with_effects
         op: Any = node.args[1] if has_effects else node.target
         name = getattr(getattr(op, "_schema", None), "name", "")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch._inductor import compile_fx as stock
-from torch._inductor import config, decomposition
+from torch._inductor import config, decomposition, inductor_prims
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.utils import BoxedBool
 from torch._inductor.virtualized import V
@@ -29,10 +29,20 @@ from torch_npu._compile.graphs import (
 )
 from torch_npu._compile.replay import Role, replayed
 from torch_npu._compile.retarget import copy_of, retarget
+from torch_npu._fake.results import INDUCTORS_POOL
 from torch_npu._patches import Patch
 from torch_npu.utils import _dynamo
 
 _Compiler = Callable[..., Any]
+
+_library = torch.library.Library("prims", "IMPL")
+
+_ONE_KERNEL_ON_ASCEND = (
+    torch.ops.aten.scaled_dot_product_attention.default,
+    torch.ops.aten.max_pool1d.default,
+    torch.ops.aten.max_pool2d.default,
+    torch.ops.aten.max_pool3d.default,
+)
 
 
 def _install() -> None:
@@ -60,7 +70,19 @@ def _install() -> None:
     for op in torch.ops.aten.to.dtype, torch.ops.aten.contiguous.default:
         if op not in decomposition.decompositions:
             decomposition.register_decomposition(op)(op.decompose)
+    for op in _ONE_KERNEL_ON_ASCEND:
+        if op not in decomposition.decompositions:
+            as_on_npu = functools.partial(op._op_dk, torch.DispatchKey.PrivateUse1)
+            Patch("register_decomposition needs a function with a signature.").add(
+                decomposition.decompositions, {op: as_on_npu}
+            )
     decomposition.fast_random_decomps.cache_clear()
+    _library.impl(INDUCTORS_POOL, _pool_with_offsets, "PrivateUse1")
+
+
+def _pool_with_offsets(*args: Any) -> Any:
+    stock = inductor_prims._low_memory_max_pool_with_offsets_aten
+    return _C._with_pytorch_results(functools.partial(stock, *args))
 
 
 def _compile(inner: _Compiler, gm: GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:

@@ -20,6 +20,8 @@ from torch_npu._compile import bridges, random_state
 from torch_npu._compile.engine import ENGINE_KEY, engine_device, relabel
 from torch_npu._compile.formats import FORMAT_CAST
 from torch_npu._compile.graphs import is_on_npu, tensors_in, value_of
+from torch_npu._compile.results import pin_layouts
+from torch_npu._fake.results import gives_ascends_form, takes_ascends_form
 from torch_npu.npu._calls import by_name
 
 aten = torch.ops.aten
@@ -52,6 +54,7 @@ def retarget(gm: GraphModule, example_inputs: list[Any], device: int) -> list[An
     inputs = [_on_engine(value, engine) for value in example_inputs]
     for module in gm.modules():
         if isinstance(module, GraphModule):
+            pin_layouts(module)
             for node in list(module.graph.nodes):
                 if node.op == "call_function" and (is_on_npu(node) or is_on_npu(_arguments(node))):
                     _adapt(module, node, device)
@@ -100,8 +103,6 @@ def _adapt(gm: GraphModule, node: Node, device: int) -> None:
         count, on = node.args
         node.target, node.args = aten.randint.low, (-(2**63), 2**63 - 1, [count])
         node.kwargs = {"dtype": torch.int64, "device": on}
-    elif target in (aten.sort.default, aten.sort.stable):
-        _make_input_contiguous(gm, node)
     elif target is FORMAT_CAST and all(_ignores_formats(user) for user in node.users):
         # Inductor would reuse the buffer, and with it the label.
         node.target, node.args = aten.clone.default, node.args[:1]
@@ -134,21 +135,16 @@ def _ignores_formats(node: Node) -> bool:
     return isinstance(op, OpOverload) and op.namespace in _BUILT_IN and not op.is_view
 
 
-def _make_input_contiguous(gm: GraphModule, node: Node) -> None:
-    source: Any = node.args[0]
-    with gm.graph.inserting_before(node):
-        layout: dict[str, Any] = {"memory_format": torch.contiguous_format}
-        dense = gm.graph.call_function(aten.clone.default, (source,), layout)
-    with source.meta["val"].fake_mode:
-        dense.meta["val"] = source.meta["val"].clone(**layout)
-    node.update_arg(0, dense)
-
-
 def _needs_bridge(op: OpOverload, arguments: dict[str, Any]) -> bool:
     if op.namespace not in _BUILT_IN:
         return True
     if torch.Tag.nondeterministic_seeded in op.tags:  # It must draw from the device's generator.
         return bool(arguments.get("dropout_p", 1) != 0)
+    values = value_of(list(arguments.values()))
+    if gives_ascends_form(op, values) or takes_ascends_form(op, values):
+        return True
+    if any(_C._engine_lacks(op._schema.name, one.dtype) for one in tensors_in(values)[:1]):
+        return True
     # Such as the recurrent cells, which the CPU lacks and the host engine supplies.
     has = op.has_kernel_for_dispatch_key
     return has(torch.DispatchKey.PrivateUse1) and not any(map(has, _ENGINE_CAN_RUN))

@@ -11,7 +11,15 @@ from torch._dynamo.variables import torch as torch_variables
 from torch._dynamo.variables.ctx_manager import AutocastModeVariable
 
 from torch_npu import npu
-from torch_npu._compile import chip_rules, formats, options, quantiles, random_state, traced_forms
+from torch_npu._compile import (
+    chip_rules,
+    formats,
+    options,
+    quantiles,
+    random_state,
+    results,
+    traced_forms,
+)
 from torch_npu._patches import Patch
 from torch_npu.npu._devices import _NPUDeviceProperties
 from torch_npu.utils import _dynamo_device  # noqa: F401  (registers the device)
@@ -43,6 +51,7 @@ def install() -> None:
     options.handle_shapes()
     quantiles.install()
     random_state.install()
+    results.install()
     traced_forms.install()
 
 

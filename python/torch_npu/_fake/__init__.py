@@ -1,5 +1,5 @@
 """What fake tensors need beyond our operators' plans, which are their fake kernels too."""
 
-from torch_npu._fake import aten
+from torch_npu._fake import aten, results
 
-__all__ = ["aten"]
+__all__ = ["aten", "results"]

@@ -1,32 +1,45 @@
-"""Overflow checks. Values here overflow to inf and NaN, also for chips that saturate."""
+"""Overflow checks. Where values saturate, only the device's status tells of an overflow."""
 
 import math
 
 import torch
 
 from torch_npu import _C, _warnings
-from torch_npu.npu._state import _saturation_requested
+from torch_npu.npu._state import _lazy_init, _saturation_forced
 from torch_npu.utils._error_code import ErrCode, pta_error
 
 
 def is_support_inf_nan() -> bool:
-    return _C._chip().has_inf_nan and not _saturation_requested()
+    return _C._chip().has_inf_nan and not _saturation_forced()
 
 
 def npu_check_overflow(grad: torch.Tensor | float) -> bool:
-    """Whether a number, or a tensor's float32 sum, is not finite."""
-    return not math.isfinite(grad.float().sum().item() if torch.is_tensor(grad) else grad)
+    """Whether a number, or a tensor's float32 sum, is not finite.
+
+    Where values saturate, it reads and clears the device's status instead.
+    """
+    if not _C._saturates():
+        return not math.isfinite(grad.float().sum().item() if torch.is_tensor(grad) else grad)
+    overflowed = get_npu_overflow_flag()
+    clear_npu_overflow_flag()
+    return overflowed
 
 
 def get_npu_overflow_flag() -> bool:
-    """Needs Ascend hardware, in its saturating mode: raises."""
-    why = "is Unsupported in inf/nan mode" if is_support_inf_nan() else "needs Ascend hardware"
-    raise RuntimeError(
-        f"get_npu_overflow_flag {why}; use utils.npu_check_overflow"
-        + pta_error(ErrCode.NOT_SUPPORT)
-    )
+    """Whether a result on the current device has saturated since the flag was cleared."""
+    if not _C._saturates():
+        raise RuntimeError(
+            "get_npu_overflow_flag is Unsupported in inf/nan mode; use utils.npu_check_overflow"
+            + pta_error(ErrCode.NOT_SUPPORT)
+        )
+    _lazy_init()
+    return _C._has_overflowed()
 
 
 def clear_npu_overflow_flag() -> None:
-    """Needs Ascend hardware: warns once, and does nothing."""
-    _warnings.warn_no_effect("clear_npu_overflow_flag")
+    """Warns once, and does nothing, unless values saturate."""
+    if not _C._saturates():
+        _warnings.warn_no_effect("clear_npu_overflow_flag")
+        return
+    _lazy_init()
+    _C._clear_overflow()

@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable
 
-from torch_npu import _C, _warnings
+from torch_npu import _C
 from torch_npu.utils._error_code import ErrCode, pta_error
 
 _lock = threading.RLock()
@@ -44,16 +44,15 @@ def _lazy_call(callable: Callable[[], object], **_kwargs: object) -> None:
             _waiting_calls.append(callable)
 
 
-def _saturation_requested() -> bool:
-    return os.environ.get("INF_NAN_MODE_ENABLE") == "0"
+def _saturation_forced() -> bool:
+    forced = os.environ.get("INF_NAN_MODE_FORCE_DISABLE", "").strip() == "1"
+    return forced and _C._chip().family in ("A2", "A3")
 
 
 def _check_overflow_mode() -> None:
-    if not (_saturation_requested() and _C._chip().has_inf_nan):
-        return
-    if os.environ.get("INF_NAN_MODE_FORCE_DISABLE") != "1":
+    asked = os.environ.get("INF_NAN_MODE_ENABLE", "").strip() == "0"
+    if asked and _C._chip().family in ("A2", "A3") and not _saturation_forced():
         raise RuntimeError(
             f"INF_NAN_MODE_ENABLE=0 is refused on {_C._chip().name} unless "
             "INF_NAN_MODE_FORCE_DISABLE=1 is set too" + pta_error(ErrCode.VALUE)
         )
-    _warnings.warn_no_effect("INF_NAN_MODE_ENABLE=0")

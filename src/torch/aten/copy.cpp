@@ -17,6 +17,8 @@
 #include "torch/device/streams.h"
 #include "torch/forward/aliases.h"
 #include "torch/forward/operator_rules.h"
+#include "torch/forward/results.h"
+#include "torch/forward/saturation.h"
 #include "torch/forward/twins.h"
 #include "torch/forward/values.h"
 #include "torch/measure/timeline.h"
@@ -167,6 +169,10 @@ at::Tensor& copy_(at::Tensor& dst, const at::Tensor& src, bool non_blocking) {
     trace::active() ? trace_copy(stream, dst, src, non_blocking, copy) : copy();
   } catch (const c10::OutOfMemoryError& error) {
     rethrow_out_of_memory(error, stream.device());
+  }
+  if (dst.scalar_type() == at::kHalf && src.dtype() != dst.dtype() && src.is_privateuseone() &&
+      saturates() && !PyTorchResults::active()) {
+    saturate(dst);
   }
   carry_format_with_storage(dst, src);
   synchronize_if_blocking(stream);

@@ -2,7 +2,9 @@
 
 #include <map>
 
+#include "runtime/findings.h"
 #include "runtime/fork.h"
+#include "runtime/rule_table.h"
 #include "runtime/settings.h"
 #include "runtime/text.h"
 
@@ -42,6 +44,8 @@ bool compatible_impl_is_asked() {
 bool compatible_impl_is_on() {
   return settings().chip.family == k950 || compatible_impl_is_asked();
 }
+
+bool gelu_is_tanh() { return applies(rules::kGeluTanh) && !compatible_impl_is_on(); }
 
 bool internal_formats_allowed() {
   const Families family = settings().chip.family;

@@ -17,6 +17,7 @@ ANYNPU_API bool jit_compile_is_on();
 ANYNPU_API bool compatible_impl_is_asked();
 // Whether gelu and max pooling are PyTorch's: if that is asked for, and always on the 950.
 bool compatible_impl_is_on();
+ANYNPU_API bool gelu_is_tanh();
 bool internal_formats_allowed();
 
 }  // namespace anynpu::backend

@@ -1,3 +1,4 @@
+#include <ATen/autocast_mode.h>
 #include <ATen/native/CPUFallback.h>
 #include <torch/library.h>
 
@@ -5,6 +6,7 @@
 #include "runtime/findings.h"
 #include "runtime/hooks.h"
 #include "runtime/rule_table.h"
+#include "torch/forward/gaps.h"
 #include "torch/forward/operator_rules.h"
 
 namespace anynpu::backend {
@@ -23,7 +25,14 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (applies(rules::kCpuFallback) && !report_rule(rules::kCpuFallback, detail)) {
     warn_once(name, describe(rules::kCpuFallback, detail));
   }
-  at::native::cpu_fallback(op, stack, /*error_on_views=*/true);  // A copy would lose writes.
+  // A copy of a view would lose writes.
+  const auto call = [&] { at::native::cpu_fallback(op, stack, /*error_on_views=*/true); };
+  // A library with autocast rules for other devices, as torchvision, computes in float32 under it.
+  const bool widens = at::autocast::is_autocast_enabled(c10::kPrivateUse1) &&
+                      (op.hasKernelForDispatchKey(c10::DispatchKey::AutocastCPU) ||
+                       op.hasKernelForDispatchKey(c10::DispatchKey::AutocastCUDA));
+  const c10::ScalarType low = at::autocast::get_autocast_dtype(c10::kPrivateUse1);
+  widens ? call_widened(op, *stack, low, at::kFloat, call) : call();
 }
 
 }  // namespace

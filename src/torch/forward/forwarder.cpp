@@ -1,5 +1,6 @@
 #include "torch/forward/forwarder.h"
 
+#include <ATen/ExpandUtils.h>
 #include <c10/util/CallOnce.h>
 #include <c10/util/ScopeExit.h>
 
@@ -19,6 +20,7 @@
 #include "torch/forward/index_guard.h"
 #include "torch/forward/operator_traits.h"
 #include "torch/forward/recorded_call.h"
+#include "torch/forward/saturation.h"
 #include "torch/forward/twins.h"
 #include "torch/forward/values.h"
 #include "torch/measure/timeline.h"
@@ -32,6 +34,8 @@ using Queueing = OperatorTraits::Queueing;
 
 // The family whose meta function is running on this thread, and will call its out= overload.
 thread_local std::string_view t_presized_family;
+// Whether the outputs that it passes are new, and to be laid out by rows.
+thread_local bool t_restrides_outputs = false;
 
 // The tensors of a long list, such as an optimizer's, are seldom in the CPU's cache.
 void prefetch_twin(const at::Tensor& tensor) {
@@ -56,10 +60,83 @@ class ForwardedCall {
         [[unlikely]] {
       traits_.rules.check(torch::jit::last(stack_, traits_.argument_count));
     }
-    trace::active() ? run_traced(stream) : run_on(stream);
+    if (t_presized_family == traits_.family) {
+      if (t_restrides_outputs) restride_outputs();
+      launch(stream);
+    } else if (PyTorchResults::active()) {
+      launch(stream);
+    } else {
+      run_as_on_ascend(stream);
+    }
   }
 
  private:
+  void launch(Stream& stream) {
+    if ((dtypes_ & traits_.gap.dtypes()) != 0 && traits_.gap.fill(op_, stack_)) return;
+    trace::active() ? run_traced(stream) : run_on(stream);
+  }
+
+  void run_as_on_ascend(Stream& stream) {
+    const ResultForm& form = traits_.results;
+    std::vector<at::Tensor> written;  // By an operator that does not return them.
+    if (form.saturated && traits_.return_count == 0) {
+      for_each_argument(/*written=*/true, [&](const at::Tensor& one) { written.push_back(one); });
+    }
+    const bool permutes = form.elementwise && any_strided_ && operands_permute();
+    if (permutes && form.contiguous && traits_.queueing == Queueing::kThroughOut) {
+      run_through_out(/*restrides=*/true);
+    } else {
+      if (permutes && traits_.queueing == Queueing::kIfPresized) size_empty_outputs();
+      launch(stream);
+    }
+    form.finish(last(traits_.return_count));
+    for (const at::Tensor& tensor : written) saturate(tensor);
+  }
+
+  template <class Visit>
+  void for_each_argument(bool written, const Visit& visit) {
+    const std::span<c10::IValue> values = last(traits_.argument_count);
+    for (const OperatorTraits::Argument& argument : traits_.arguments) {
+      if (argument.written == written) for_each_tensor(values[argument.position], visit);
+    }
+  }
+
+  bool operands_permute() {
+    OperandOrder order;
+    for_each_argument(/*written=*/false, [&](const at::Tensor& operand) { order.see(operand); });
+    return order.permutes();
+  }
+
+  void restride_outputs() {
+    for_each_argument(/*written=*/true, [](const at::Tensor& out) {
+      out.unsafeGetTensorImpl()->empty_tensor_restride(c10::MemoryFormat::Contiguous);
+    });
+  }
+
+  // Composites such as abs() pass an empty `out`, which the kernel would lay out like its input.
+  void size_empty_outputs() {
+    at::DimVector sizes;
+    for_each_argument(/*written=*/false, [&](const at::Tensor& operand) {
+      sizes = at::infer_size_dimvector(sizes, operand.sizes());
+    });
+    for_each_argument(/*written=*/true, [&](const at::Tensor& out) {
+      if (out.numel() == 0) out.resize_(sizes);
+    });
+  }
+
+  // PyTorch's composite kernel of a structured operator runs its meta function on the npu tensors.
+  void run_through_out(bool restrides) {
+    const std::string_view outer = std::exchange(t_presized_family, traits_.family);
+    const bool outer_restrides = std::exchange(t_restrides_outputs, restrides);
+    const auto restore = c10::make_scope_exit([&] {
+      t_presized_family = outer;
+      t_restrides_outputs = outer_restrides;
+    });
+    const c10::impl::ExcludeDispatchKeyGuard below_autograd(
+        c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
+    op_.redispatchBoxed(c10::DispatchKeySet(), &stack_);
+  }
+
   [[gnu::noinline]] void run_traced(Stream& stream) {
     TracedCall call(traits_.name, stream);
     bool synchronizes = traits_.synchronizes;
@@ -121,6 +198,7 @@ class ForwardedCall {
           meet(tensor.device());
           prefetch_twin(tensor);
           ++tensor_count_;
+          any_strided_ |= traits_.results.elementwise && !tensor.is_contiguous();
           dtypes_ |= dtype_bit(tensor.scalar_type());
           must_wait_ |= argument.may_be_on_cpu && tensor.element_size() == 1;  // A mask.
         }
@@ -190,11 +268,7 @@ class ForwardedCall {
   bool try_to_queue(HostStream& stream) {
     if (must_wait_) return false;
     if (traits_.queueing == Queueing::kThroughOut) {
-      const std::string_view outer = std::exchange(t_presized_family, traits_.family);
-      const auto restore = c10::make_scope_exit([&] { t_presized_family = outer; });
-      const c10::impl::ExcludeDispatchKeyGuard below_autograd(
-          c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
-      op_.redispatchBoxed(c10::DispatchKeySet(), &stack_);
+      run_through_out(/*restrides=*/false);
       return true;
     }
     if (traits_.queueing == Queueing::kAlways ||
@@ -239,33 +313,34 @@ class ForwardedCall {
   size_t tensor_count_ = 0;
   DTypeSet dtypes_ = 0;
   bool must_wait_ = false;
+  bool any_strided_ = false;
 };
 
 class Forwarder final : public c10::OperatorKernel {
  public:
-  Forwarder(c10::DispatchKey npu_key, Prepare prepare)
-      : npu_key_(npu_key), key_(engine_key(npu_key)), prepare_(prepare) {}
+  Forwarder(c10::DispatchKey npu_key, Wrapper wrapper)
+      : npu_key_(npu_key), key_(engine_key(npu_key)), wrapper_(wrapper) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
                   torch::jit::Stack* stack) {
-    if (prepare_ != nullptr) prepare_(op, *stack);
     // Not at registration: a process uses few of the operators.
     c10::call_once(once_, [&] { traits_ = std::make_unique<OperatorTraits>(op, npu_key_); });
-    ForwardedCall(op, *traits_, key_, *stack).run();
+    const auto call = [&] { ForwardedCall(op, *traits_, key_, *stack).run(); };
+    wrapper_ == nullptr ? call() : wrapper_(op, *stack, call);
   }
 
  private:
   c10::DispatchKey npu_key_;
   c10::DispatchKey key_;
-  Prepare prepare_;
+  Wrapper wrapper_;
   c10::once_flag once_;
   std::unique_ptr<OperatorTraits> traits_;
 };
 
 }  // namespace
 
-c10::BoxedKernel make_forwarder(c10::DispatchKey npu_key, Prepare prepare) {
-  return c10::BoxedKernel::makeFromFunctor(std::make_unique<Forwarder>(npu_key, prepare));
+c10::BoxedKernel make_forwarder(c10::DispatchKey npu_key, Wrapper wrapper) {
+  return c10::BoxedKernel::makeFromFunctor(std::make_unique<Forwarder>(npu_key, wrapper));
 }
 
 }  // namespace anynpu::backend

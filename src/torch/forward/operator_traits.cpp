@@ -97,6 +97,8 @@ OperatorTraits::OperatorTraits(const c10::OperatorHandle& op, c10::DispatchKey n
   if (npu_key != c10::DispatchKey::PrivateUse1) return;
   queueing = queueing_of(op, name);
   index_rule = index_rule_of(family);
+  results = ResultForm(op);
+  gap = OperatorGap(name);
 }
 
 }  // namespace anynpu::backend

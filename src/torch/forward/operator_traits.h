@@ -6,7 +6,9 @@
 #include <string_view>
 #include <vector>
 
+#include "torch/forward/gaps.h"
 #include "torch/forward/operator_rules.h"
+#include "torch/forward/results.h"
 
 namespace anynpu::backend {
 
@@ -41,6 +43,8 @@ struct OperatorTraits {
   std::vector<Argument> arguments;  // Only those that the forwarder replaces.
   Queueing queueing = Queueing::kNever;
   const IndexRule* index_rule = nullptr;
+  ResultForm results;
+  OperatorGap gap;
   bool synchronizes;  // The host needs a result's value or shape.
   bool draws_without_generator;
   bool reads_requires_grad;  // It may, to save more for the backward pass.

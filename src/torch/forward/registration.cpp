@@ -4,9 +4,12 @@
 #include <array>
 #include <string_view>
 
+#include "runtime/rule_table.h"
+#include "runtime/text.h"
 #include "torch/device/engine_scope.h"
 #include "torch/device/streams.h"
 #include "torch/forward/forwarder.h"
+#include "torch/forward/names.h"
 #include "torch/forward/unboxed.h"
 #include "torch/forward/whole_operators.h"
 
@@ -88,7 +91,8 @@ constexpr auto kWantingContiguous = std::to_array<std::string_view>({
     "aten::nanmedian.dim_values",
 });
 
-void make_inputs_contiguous(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+void with_contiguous_inputs(const c10::OperatorHandle& op, torch::jit::Stack& stack,
+                            StockCall call) {
   const std::vector<c10::Argument>& arguments = op.schema().arguments();
   for (size_t i = 0; i < arguments.size(); ++i) {
     c10::IValue& value = torch::jit::peek(stack, i, arguments.size());
@@ -96,6 +100,31 @@ void make_inputs_contiguous(const c10::OperatorHandle& op, torch::jit::Stack& st
       value = value.toTensor().contiguous();
     }
   }
+  call();
+}
+
+// Ascend has the sparse kernels that are the same for CPU and CUDA, and a few of its own. These are
+// the others, and those that call them.
+constexpr auto kLackingSparseKernels = std::to_array<std::string_view>(
+    {"mm", "bmm", "mv", "addmm*", "hspmm", "sspaddmm", "index_select", "_sparse_sparse_matmul",
+     "_sparse_sum_backward", "_sparse_softmax*", "_sparse_log_softmax*"});
+
+void refuse_sparse(const c10::OperatorHandle& op, torch::jit::Stack& /*stack*/, StockCall call) {
+  refuse(rules::kSparseOperator,
+         concat("CAUTION: The operator '", op.operator_name(),
+                "' is not currently supported on the NPU backend for sparse tensors"),
+         ErrorDomain::kOps, ErrorCode::kNotSupported);
+  call();
+}
+
+Wrapper wrapper_of(const c10::OperatorHandle& op, DispatchKey npu_key) {
+  const std::string& name = op.schema().name();
+  if (npu_key == DispatchKey::SparsePrivateUse1 && is_named_in(kLackingSparseKernels, name)) {
+    return &refuse_sparse;
+  }
+  const bool wants_contiguous =
+      name == "aten::sort" || listed(kWantingContiguous, c10::toString(op.operator_name()));
+  return wants_contiguous ? &with_contiguous_inputs : nullptr;
 }
 
 void register_one(torch::Library& aten, const c10::OperatorHandle& op, DispatchKey npu_key) {
@@ -115,10 +144,9 @@ void register_one(torch::Library& aten, const c10::OperatorHandle& op, DispatchK
         torch::CppFunction::makeFromBoxedFunctor(std::make_unique<CpuKernelAsIs>(cpu_key));
     aten.impl(name.c_str(), torch::dispatch(npu_key, std::move(kernel)));
   } else if (on_engine || (dense && listed(kDeviceAwareComposites, name))) {
-    const bool wants_contiguous = schema.name() == "aten::sort" || listed(kWantingContiguous, name);
-    const Prepare prepare = wants_contiguous ? &make_inputs_contiguous : nullptr;
+    const Wrapper wrapper = wrapper_of(op, npu_key);
     std::optional<torch::CppFunction> kernel = dense ? make_unboxed_forwarder(op) : std::nullopt;
-    if (!kernel) kernel = torch::CppFunction::makeFromBoxedKernel(make_forwarder(npu_key, prepare));
+    if (!kernel) kernel = torch::CppFunction::makeFromBoxedKernel(make_forwarder(npu_key, wrapper));
     aten.impl(name.c_str(), torch::dispatch(npu_key, std::move(*kernel)));
   }
 }

@@ -27,6 +27,7 @@ namespace {
 struct Survey {
   int device = -1;
   DTypeSet dtypes = 0;
+  bool contiguous = true;
 
   static bool admits(const c10::Scalar& /*scalar*/) { return true; }
   bool admits(const at::Tensor& tensor) {
@@ -38,6 +39,7 @@ struct Survey {
     if (allocation == nullptr || !is_readable(impl)) return false;
     if (device < 0) device = data.device().index();
     dtypes |= dtype_bit(tensor.scalar_type());
+    contiguous &= impl.is_contiguous();
     return device == data.device().index();
   }
 };
@@ -57,10 +59,25 @@ class Route {
   const c10::BoxedKernel& boxed() const { return boxed_; }
   c10::DispatchKeySet engine_keys() const { return engine_keys_; }
 
+  // Whether only the boxed kernel would write the result by rows.
+  template <class... Operands>
+  bool permutes(const Operands&... operands) const {
+    if (!results_.elementwise || PyTorchResults::active()) return false;
+    OperandOrder order;
+    (order.see(operands), ...);
+    return order.permutes();
+  }
+  bool wants_contiguous() const { return results_.contiguous && !PyTorchResults::active(); }
+
   // The stream, if the call may run on it unobserved.
   Stream* plain_stream(const Survey& survey) {
     if (survey.device < 0 || trace::observed() || any_stream_captures()) return nullptr;
-    c10::call_once(once_, [&] { ruled_dtypes_ = OperatorRules(op_.schema()).ruled_dtypes(); });
+    c10::call_once(once_, [&] {
+      ruled_dtypes_ =
+          OperatorRules(op_.schema()).ruled_dtypes() | OperatorGap(op_.schema().name()).dtypes();
+      results_ = ResultForm(op_);
+      if (results_.saturated) ruled_dtypes_ = ~DTypeSet{0};
+    });
     if ((survey.dtypes & ruled_dtypes_) != 0) return nullptr;
     Stream& stream = current_stream(survey.device);
     return settings().launch_blocking ? nullptr : &stream;
@@ -72,6 +89,7 @@ class Route {
   c10::DispatchKeySet engine_keys_{engine_key(c10::DispatchKey::PrivateUse1)};
   c10::once_flag once_;
   DTypeSet ruled_dtypes_ = 0;
+  ResultForm results_;
 };
 
 // A structured operator returns a new tensor, or its first argument with the shape that it had.
@@ -89,6 +107,7 @@ torch::CppFunction unboxed(const c10::OperatorHandle& handle) {
       return c10::impl::BoxedKernelWrapper<Signature>::call(route->boxed(), op, {}, self, rest...);
     };
     if (stream == nullptr) return boxed();
+    if (!kInPlace && !survey.contiguous && route->permutes(self, rest...)) return boxed();
     const Turn turn(*stream);
     if (!turn) return boxed();
     const SpanScope span(*stream);
@@ -99,6 +118,7 @@ torch::CppFunction unboxed(const c10::OperatorHandle& handle) {
         return self;
       } else {
         at::Tensor result = op.redispatch(route->engine_keys(), lend(self), lend(rest)...);
+        if (!result.is_contiguous() && route->wants_contiguous()) result = result.contiguous();
         if (!is_fresh(result)) return Twins(op.schema().name(), survey.device).adopt(result);
         relabel(result, survey.device);
         return result;

@@ -36,13 +36,19 @@ void fast_gelu_grad(Op& op, In grad, In self, Out dx) {
 void gelu(Op& op, In self, std::string_view approximate, Out y) {
   op.check_tensor(self, kFloats);
   op.check_choice("approximate", approximate, {"none", "tanh"});
-  y = at::gelu(*self, approximate).contiguous();
+  Op::result(y, self.dtype, self.shape);
+  if (op.traces()) return;
+
+  y = at::gelu(*self, approximate);
 }
 
 void gelu_grad(Op& op, In grad, In self, std::string_view approximate, Out dx) {
   check_gradient(op, grad, self);
   op.check_choice("approximate", approximate, {"none", "tanh"});
-  dx = at::gelu_backward(*grad, *self, approximate).contiguous();
+  Op::result(dx, self.dtype, self.shape);
+  if (op.traces()) return;
+
+  dx = at::gelu_backward(*grad, *self, approximate);
 }
 
 void silu(Op& op, In self, Out y) {
@@ -86,21 +92,27 @@ const Operator kFastGelu({
 
 const Operator kOldFastGelu(kFastGelu, "fast_gelu(Tensor self) -> Tensor");
 
-const Operator kGelu({
-    .schema = "npu_gelu(Tensor self, *, str approximate='none') -> Tensor",
-    .summary = "As PyTorch's.",
-    .examples = "half(n, 32)",
-    .body = gelu,
-    .form = Form::kComposite,
-});
-
 const Operator kGeluGrad({
     .schema =
         "npu_gelu_backward(Tensor grad_output, Tensor self, *, str approximate='none') -> Tensor",
     .summary = "The gradient of `self`.",
     .examples = "half(n, 32), half(n, 32)",
     .body = gelu_grad,
-    .form = Form::kComposite,
+    .sharding = {"pointwise"},
+});
+
+const Operator kGelu({
+    .schema = "npu_gelu(Tensor self, *, str approximate='none') -> Tensor",
+    .summary = "PyTorch's `gelu` as it is on a CPU: exact, unless `approximate` is tanh.",
+    .examples = "half(n, 32)",
+    .body = gelu,
+    .gradient = {.inputs = "self",
+                 .saves = "self",
+                 .formula =
+                     [](const Saved& s) {
+                       return kGeluGrad({s.grad(), s["self"], s["approximate"]});
+                     }},
+    .sharding = {"pointwise"},
 });
 
 const Operator kSilu({

@@ -6,6 +6,9 @@
 #include "runtime/rule_table.h"
 #include "torch/device/streams.h"
 #include "torch/forward/operator_rules.h"
+#include "torch/forward/results.h"
+#include "torch/forward/saturation.h"
+#include "torch/forward/values.h"
 #include "torch/npu_ops/core/binding.h"
 #include "torch/npu_ops/core/overlap.h"
 #include "torch/trace/accesses.h"
@@ -80,6 +83,8 @@ void Op::run(const Binding& binding, bool traces, torch::jit::Stack& stack) {
   const bool runs = !traces && device >= 0 && form != Form::kLabel;
   Op op(binding, values, runs ? &current_stream(device) : nullptr,
         traces || (form == Form::kOpaque && device < 0));
+  std::optional<PyTorchResults> one_kernel;
+  if (runs && form == Form::kOpaque) one_kernel.emplace();
   op.prepare();
   binding.record.body(op);
   op.write_back();
@@ -102,6 +107,7 @@ void Op::run(const Binding& binding, bool traces, torch::jit::Stack& stack) {
       results.emplace_back(op.sym(*number++));
     }
   }
+  if (one_kernel && saturates() && !results.empty()) for_each_tensor(results.front(), saturate);
   torch::jit::drop(stack, values.size());
   for (c10::IValue& result : results) stack.push_back(std::move(result));
 }
