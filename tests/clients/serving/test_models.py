@@ -32,6 +32,8 @@ CONFIGS = {
         n_group=2,
         topk_group=1,
         first_k_dense_replace=1,
+        scoring_func="sigmoid",
+        topk_method="noaux_tc",
     ),
 }
 
@@ -90,8 +92,9 @@ def test_log_probabilities(name, mode, tmp_path):
     model = tiny_model(name)
     model.save_pretrained(tmp_path)
     errors = errors_of(model, tmp_path, **MODES[mode])
-    # A near tie between experts may fall either way in bfloat16. The mean shows a wrong routing.
-    assert errors.max() < 0.05 and errors.mean() < 0.005
+    # A near tie between experts may fall either way in bfloat16. DeepSeek weighs its experts 2.5
+    # times as much, so that counts for more. The mean shows a wrong routing.
+    assert errors.max() < (0.15 if name == "deepseek_v3" else 0.05) and errors.mean() < 0.005
 
 
 def test_int8_experts(tmp_path):
