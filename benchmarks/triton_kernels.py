@@ -20,7 +20,9 @@ TOKENS = (8, 1024)  # A decoding step, and a prompt.
 
 
 @triton.jit
-def slot_mapping(out: Any, starts: Any, positions: Any, table: Any, width: Any) -> None:
+def slot_mapping(
+    out: tl.tensor, starts: tl.tensor, positions: tl.tensor, table: tl.tensor, width: tl.tensor
+) -> None:
     request = tl.program_id(0)
     end = tl.load(starts + request + 1)
     for first in range(tl.load(starts + request), end, 1024):
@@ -31,7 +33,14 @@ def slot_mapping(out: Any, starts: Any, positions: Any, table: Any, width: Any) 
 
 
 @triton.jit
-def rms_norm(out: Any, x: Any, weight: Any, rows: Any, N: tl.constexpr, M: tl.constexpr) -> None:
+def rms_norm(
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    rows: tl.tensor,
+    N: tl.constexpr,
+    M: tl.constexpr,
+) -> None:
     columns = tl.arange(0, N)[None, :]
     gain = tl.load(weight + columns).to(tl.float32)
     for first in range(tl.program_id(0) * M, rows, tl.num_programs(0) * M):
@@ -42,7 +51,7 @@ def rms_norm(out: Any, x: Any, weight: Any, rows: Any, N: tl.constexpr, M: tl.co
 
 
 @triton.jit
-def swiglu(out: Any, x: Any, rows: Any, N: tl.constexpr) -> None:
+def swiglu(out: tl.tensor, x: tl.tensor, rows: tl.tensor, N: tl.constexpr) -> None:
     columns = tl.arange(0, N)
     for row in range(tl.program_id(0), rows, tl.num_programs(0)):
         gate = tl.load(x + row * 2 * N + columns).to(tl.float32)
@@ -51,7 +60,14 @@ def swiglu(out: Any, x: Any, rows: Any, N: tl.constexpr) -> None:
 
 
 @triton.jit
-def rope(out: Any, x: Any, angles: Any, rows: Any, H: tl.constexpr, D: tl.constexpr) -> None:
+def rope(
+    out: tl.tensor,
+    x: tl.tensor,
+    angles: tl.tensor,
+    rows: tl.tensor,
+    H: tl.constexpr,
+    D: tl.constexpr,
+) -> None:
     half = tl.arange(0, D // 2)[None, :]
     for row in range(tl.program_id(0), rows, tl.num_programs(0)):
         cos, sin = tl.load(angles + row * D + half), tl.load(angles + row * D + D // 2 + half)

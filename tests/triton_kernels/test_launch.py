@@ -275,7 +275,7 @@ import triton, triton.language as tl
 @triton.jit
 def normalise(x):
     block = tl.load(x + tl.arange(0, 3))
-    tl.store(x + tl.arange(0, 3), block * block / block.sum() + tl.cdiv(1, 2))
+    tl.store(x + tl.arange(0, 3), block * block / block.sum() + tl.cdiv(1, 2) + tl.sum(block) - 8)
 
 x = torch.tensor([1, 3, 4], dtype=torch.bfloat16, device="npu")
 normalise[(1,)](x)

@@ -56,8 +56,7 @@ class Launcher:
         except TypeError:
             kernel = self._kernels.get(key := _hashable(key))
         if kernel is None:
-            if not interprets:
-                function.cache_key  # noqa: B018  (finds the globals that it uses)
+            function.cache_key  # noqa: B018  (finds the globals that it uses)
             gpu = None if _ON_HOST or interprets else _C._physical_device(device)
             kernel = self._kernels[key] = Kernel(function, signature, values, settings, device, gpu)
         for (name, _), (value, scope) in function.used_global_vals.items():

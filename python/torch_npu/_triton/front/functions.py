@@ -27,5 +27,6 @@ def as_jit(function: Any) -> Any:
         return function
     if "_npu_jit" not in vars(function):
         function._npu_jit = triton.JITFunction(function.fn, **function.kwargs)
+        function._npu_jit.hash = str(id(function))  # Triton cannot hash the functions it calls.
         function._npu_jit.pre_run_hooks = function.pre_run_hooks
     return function._npu_jit

@@ -58,8 +58,10 @@ class Generator(CodeGenerator):  # type: ignore[misc]
         self._has_lines = not function.__module__.startswith(("triton.language", "torch_npu."))
 
     def run(self, arguments: Mapping[str, Any]) -> Any:
+        (definition,) = self.jit_fn.parse().body
+        self.visit(definition.args)  # Refuses annotations that name what a kernel cannot see.
         self.lscope = {name: _as_value(value) for name, value in arguments.items()}
-        self.visit_compound_statement(self.jit_fn.parse().body[0].body)
+        self.visit_compound_statement(definition.body)
         return self.lscope.get(_RESULT)
 
     def visit(self, node: Any) -> Any:
