@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from anynpu import _cann, _info
 from anynpu._check import command as check
+from anynpu._check import explain
 from anynpu._record import command as record
 
 
@@ -47,6 +48,9 @@ def _parser() -> argparse.ArgumentParser:
             description="Writes a script that needs only torch and Huawei's torch_npu. Run on an "
             "Ascend machine, it writes a profile for ANYNPU_PROFILE.",
         )
+    )
+    explain.add_arguments(
+        commands.add_parser("explain", help="describe a rule and its evidence, or list the rules")
     )
     commands.add_parser(
         "info", help="show the engine, chip, devices and versions, and why CUDA is or is not in use"

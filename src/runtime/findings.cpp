@@ -85,3 +85,22 @@ extern "C" ANYNPU_API const char* anynpu_settings_error() {
     return message.c_str();
   }
 }
+
+// For the same command: a line for each rule, with tabs between its id, chips, kind, summary and
+// remedy.
+extern "C" ANYNPU_API const char* anynpu_rule_table() {
+  using anynpu::Rule;
+  static const auto* const table = [] {
+    auto* text = new std::string;
+    const auto add = [&](const Rule& rule, std::string_view kind) {
+      *text += anynpu::concat(rule.id, '\t', anynpu::family_names(rule.chips), '\t', kind, '\t',
+                              rule.summary, '\t', rule.remedy, '\n');
+    };
+    for (const Rule* rule : anynpu::hazards::kAll) add(*rule, "hazard");
+    for (const Rule* rule : anynpu::rules::kAll) {
+      add(*rule, rule->basis == anynpu::RuleBasis::kKnown ? "enforced" : "manual");
+    }
+    return text;
+  }();
+  return table->c_str();
+}

@@ -22,4 +22,4 @@ def dynamic_metadata(
     torch = require_torch().version
     if field == "version":
         return f"{torch}+anynpu.{_own_version()}"
-    return [f"torch=={torch}", "numpy"]
+    return [f"torch=={torch}", "numpy", "tomli; python_version < '3.11'"]

@@ -1,9 +1,9 @@
 """`anynpu check`: runs a script in a process of its own, and reports on it and its children."""
 
 import argparse
-import ctypes
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -11,8 +11,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from anynpu import _cann
-from anynpu._check import findings, mailbox, page, terminal
+from anynpu._check import config, findings, mailbox, page, policy, rules, sarif, terminal
+from anynpu._check.baseline import Baseline
+from anynpu._check.config import Config, ConfigError
+from anynpu._check.findings import Group, Notes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", metavar="FILE", type=_writable, help="write the report as JSON")
     parser.add_argument("--html", metavar="FILE", type=_writable, help="write it as one web page")
+    parser.add_argument("--sarif", metavar="FILE", type=_writable, help="write it as SARIF 2.1.0")
+    parser.add_argument(
+        "--config", metavar="FILE", type=Path, help="in place of the nearest pyproject.toml"
+    )
+    parser.add_argument(
+        "--update-baseline", action="store_true", help="accept this run's findings as known"
+    )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
     parser.set_defaults(run=run, refuse=parser.error)
@@ -40,20 +49,77 @@ def _writable(name: str) -> Path:
 
 
 def run(options: argparse.Namespace) -> int:
+    try:
+        return _check(options)
+    except ConfigError as error:
+        print(f"anynpu check: {terminal.printable(str(error))}", file=sys.stderr)
+        return 2
+
+
+def _check(options: argparse.Namespace) -> int:
     command = _command(options)
     _configure(options)
+    project = config.read(options.config) if options.config else config.find(Path.cwd())
+    _check_baseline_path(options, project)
+    baseline = Baseline(project, must_exist=not options.update_baseline)
     started = time.time()
     with tempfile.TemporaryDirectory(prefix="anynpu-check-", ignore_cleanup_errors=True) as folder:
         status = _wait_for([sys.executable, *command], {**os.environ, mailbox.VARIABLE: folder})
         notes = mailbox.Reader(Path(folder)).take()
 
-    report = findings.make_report(command, status, started, notes)
+    found, name = findings.groups_in(notes), _name_of_run(command, notes, project)
+    groups, suppressed = policy.judge(found, project, baseline)
+    remark = None
+    if options.update_baseline and status != 0:
+        remark = "The baseline is unchanged, because the script failed."
+    elif options.update_baseline and project.baseline:
+        known: list[Group] = [group for group in suppressed if group["by"] == "baseline"]
+        baseline.store(project.baseline, name, groups + known)
+        groups, suppressed = policy.judge(found, project, Baseline(project))
+        remark = f"Wrote {project.baseline}."
+    elif status == 0 and (gone := baseline.count_gone(name)):
+        count = terminal.counted(gone, "finding")
+        remark = f"Not seen: {count} of the baseline, which --update-baseline drops."
+
+    report = findings.make_report(command, status, started, notes, groups)
+    if suppressed:
+        report["suppressed"] = suppressed
     print(f"\n{terminal.render(report)}", file=sys.stderr)
+    if remark:
+        print(terminal.printable(remark), file=sys.stderr)
     if options.json:
         options.json.write_text(json.dumps(report, indent=1) + "\n")
     if options.html:
         options.html.write_text(page.render(report), encoding="utf-8")
+    if options.sarif:
+        options.sarif.write_text(sarif.render(report, project))
     return status or int(report["errors"] > 0)
+
+
+def _name_of_run(command: list[str], notes: list[Notes], project: Config) -> str:
+    """With its arguments: a run of some tests must not drop what the baseline has of the others."""
+    words = [project.portable(os.path.abspath(w)) if os.path.exists(w) else w for w in command]
+    return shlex.join(words) + "".join(f" as {one['chip']['name']}" for one in notes[:1])
+
+
+def _outputs(options: argparse.Namespace) -> list[Path]:
+    return [path for path in (options.json, options.html, options.sarif) if path]
+
+
+def _check_baseline_path(options: argparse.Namespace, project: Config) -> None:
+    if project.baseline is None:
+        if options.update_baseline:
+            options.refuse(
+                '--update-baseline needs baseline = "FILE" in [tool.anynpu.check] of pyproject.toml'
+            )
+        return
+    if any(output.resolve() == project.baseline.resolve() for output in _outputs(options)):
+        options.refuse(f"the report would overwrite the baseline {str(project.baseline)!r}")
+    if options.update_baseline:
+        try:
+            _writable(str(project.baseline))
+        except argparse.ArgumentTypeError as error:
+            options.refuse(f"the baseline {error}")
 
 
 def _command(options: argparse.Namespace) -> list[str]:
@@ -64,8 +130,8 @@ def _command(options: argparse.Namespace) -> list[str]:
         options.refuse("give a script, or -m and a module")
     if not os.path.exists(script[0]):
         options.refuse(f"there is no file {script[0]!r}")
-    for output in (options.json, options.html):
-        if output and output.exists() and output.samefile(script[0]):
+    for output in _outputs(options):
+        if output.exists() and output.samefile(script[0]):
             options.refuse(f"the report would overwrite the script {script[0]!r}")
     return script
 
@@ -79,10 +145,8 @@ def _configure(options: argparse.Namespace) -> None:
     # With this set, `import torch` alone brings the device even on a machine with a GPU.
     os.environ["ANYNPU_ENGINE"] = os.environ.get("ANYNPU_ENGINE", "").strip() or "auto"
 
-    settings_error = ctypes.CDLL(str(_cann.home() / "lib64/libanynpu.so")).anynpu_settings_error
-    settings_error.restype = ctypes.c_char_p
-    if message := settings_error():
-        options.refuse(os.fsdecode(message))
+    if message := rules.settings_error():
+        options.refuse(message)
 
 
 def _wait_for(command: list[str], environment: dict[str, str]) -> int:

@@ -6,6 +6,8 @@ from typing import Literal, TypedDict
 
 FORMAT_VERSION = 1
 
+Severity = Literal["error", "warning"]
+
 
 class Frame(TypedDict):
     file: str
@@ -25,7 +27,7 @@ class Sighting(Evidence):
 
 class _Cause(TypedDict):
     id: str
-    severity: Literal["error", "warning"]
+    severity: Severity
     message: str
     remedy: str
 
@@ -42,6 +44,10 @@ class Group(_Cause):
     evidence: list[Evidence]
     count: int
     processes: list[str]
+
+
+class Suppressed(Group):
+    by: Literal["waiver", "baseline"]
 
 
 class Timeline(TypedDict):
@@ -69,7 +75,11 @@ class Notes(TypedDict):
     memory: list[Timeline]  # These replace its earlier ones.
 
 
-class Report(TypedDict):
+class _Additions(TypedDict, total=False):
+    suppressed: list[Suppressed]  # Left out if there are none.
+
+
+class Report(_Additions):
     format_version: int
     command: list[str]
     script_status: int
@@ -110,7 +120,7 @@ def group_of(finding: Finding, process: str | None = None) -> Group:
 
 
 def merge(groups: Iterable[Group]) -> list[Group]:
-    """Joins the groups of several processes. Errors come first."""
+    """Joins the groups of several processes."""
     merged: dict[Hashable, Group] = {}
     for group in groups:
         joint = merged.setdefault(place_of(group), {**group, "count": 0, "processes": []})
@@ -118,7 +128,7 @@ def merge(groups: Iterable[Group]) -> list[Group]:
         joint["processes"] += group["processes"]
     for joint in merged.values():
         joint["processes"] = sorted(set(joint["processes"]))
-    return sorted(merged.values(), key=lambda group: group["severity"] != "error")
+    return list(merged.values())
 
 
 def by_cause(groups: Iterable[Group]) -> list[list[Group]]:
@@ -128,8 +138,14 @@ def by_cause(groups: Iterable[Group]) -> list[list[Group]]:
     return list(causes.values())
 
 
-def make_report(command: list[str], status: int, started: float, notes: list[Notes]) -> Report:
-    groups = merge(group for one in notes for group in one["findings"])
+def groups_in(notes: Iterable[Notes]) -> list[Group]:
+    return merge(group for one in notes for group in one["findings"])
+
+
+def make_report(
+    command: list[str], status: int, started: float, notes: list[Notes], groups: list[Group]
+) -> Report:
+    """`groups` are those of the notes that count."""
     errors = sum(group["severity"] == "error" for group in groups)
     memory: list[Timeline] = [
         {**timeline, "start_seconds": round(timeline["start_seconds"] - started, 3)}

@@ -9,7 +9,9 @@ from typing import Any
 
 import pytest
 
-from anynpu._check import findings, mailbox, terminal
+from anynpu._check import config as project_config
+from anynpu._check import findings, mailbox, policy, terminal
+from anynpu._check.baseline import Baseline
 from anynpu._check.collector import Collector
 from anynpu._check.findings import Group
 
@@ -17,6 +19,11 @@ from anynpu._check.findings import Group
 class CheckedSession:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
+        try:
+            self._project = project_config.find(config.rootpath)
+            self._baseline = Baseline(self._project)
+        except project_config.ConfigError as error:
+            raise pytest.UsageError(f"--npu-check: {terminal.printable(str(error))}") from None
         self._directory = tempfile.TemporaryDirectory(
             prefix="anynpu-check-", ignore_cleanup_errors=True
         )
@@ -61,7 +68,8 @@ class CheckedSession:
 
     def _new_groups(self) -> list[Group]:
         self._collector.post_if_changed()
-        return findings.merge(group for notes in self._reader.take() for group in notes["findings"])
+        found = findings.groups_in(self._reader.take())
+        return policy.judge(found, self._project, self._baseline)[0]
 
     def _warn(self, group: Group, test: str) -> None:
         frames = group["evidence"][-1]["frames"]

@@ -30,9 +30,12 @@ def describe(groups: list[Group]) -> str:
 
 def verdict(report: Report) -> str:
     text = f"{counted(report['errors'], 'error')}, {counted(report['warnings'], 'warning')}."
+    for by, words in (("waiver", "waived"), ("baseline", "in the baseline")):
+        if count := sum(group["by"] == by for group in report.get("suppressed", [])):
+            text += f" {counted(count, 'finding')} {words}."
     if report["script_status"] != 0:
         text += f" The script failed with status {report['script_status']}."
-    if not (report["memory"] or report["findings"]):
+    if not (report["memory"] or report["findings"] or "suppressed" in report):
         text += " No process was seen to use an npu device."
     return text
 
@@ -74,13 +77,13 @@ def printable(text: str) -> str:
 
 def _cause(places: list[Group]) -> str:
     first = places[0]
-    lines = [_wrapped(f"{first['severity']}[{first['id']}]: {first['message']}", "")]
+    lines = [wrapped(f"{first['severity']}[{first['id']}]: {first['message']}", "")]
     for index, group in enumerate(places[:_MAX_PLACES]):
         lines += [""] * (index > 0)
         for evidence in group["evidence"]:
-            lines.append(_wrapped(printable(evidence["what"]), "  "))
+            lines.append(wrapped(printable(evidence["what"]), "  "))
             lines += _frames(evidence["frames"])
-        lines.append(_wrapped(f"Seen {frequency(group)}. Fix: {group['remedy']}", "  "))
+        lines.append(wrapped(f"Seen {frequency(group)}. Fix: {group['remedy']}", "  "))
     if len(places) > _MAX_PLACES:
         rest = counted(len(places) - _MAX_PLACES, "more place")
         lines += ["", f"  And at {rest}, which --json and --html list."]
@@ -106,7 +109,7 @@ def _memory(report: Report, capacity: int) -> list[str]:
     return lines
 
 
-def _wrapped(text: str, indent: str) -> str:
+def wrapped(text: str, indent: str) -> str:
     return textwrap.fill(
         text,
         _WIDTH,
