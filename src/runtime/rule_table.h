@@ -352,9 +352,33 @@ inline constexpr Rule kHcclBitwiseOp{"hccl-bitwise-op", kAllFamilies, RuleBasis:
                                      "HCCL has no `BAND`, `BOR` or `BXOR`.",
                                      "Use MIN or MAX on flags, or gather and combine."};
 
-inline constexpr Rule kHcclContiguous{"hccl-contiguous", kAllFamilies, RuleBasis::kKnown,
-                                      "`all_reduce` refuses a tensor that is not contiguous.",
-                                      "Reduce tensor.contiguous(), and copy the result back."};
+inline constexpr Rule kHcclContiguous{
+    "hccl-contiguous", kAllFamilies, RuleBasis::kKnown,
+    "Collectives, `send` and `recv` refuse a tensor that is not contiguous, or move the wrong "
+    "bytes. Tensors in a list for the ranks need only be dense, except in `all_to_all`.",
+    "Pass tensor.contiguous(), and copy the result back."};
+
+inline constexpr Rule kHcclDtype{
+    "hccl-dtype", kAllFamilies, RuleBasis::kKnown,
+    "HCCL carries no complex tensors, and no float8 but `float8_e4m3fn` and `float8_e5m2`.",
+    "Pass torch.view_as_real(tensor), or tensor.view(torch.uint8)."};
+
+inline constexpr Rule kHcclScatterSize{"hccl-scatter-size", kAllFamilies, RuleBasis::kKnown,
+                                       "`scatter` takes tensors of one shape.",
+                                       "Pad them, or use all_to_all_single with split sizes."};
+
+inline constexpr Rule kHcclBufferSize{
+    "hccl-buffer-size", kA3, RuleBasis::kKnown,
+    "MoE dispatch and combine need room for every token that could arrive, in a buffer of "
+    "`HCCL_BUFFSIZE` MB: by default 200.",
+    "Raise HCCL_BUFFSIZE or the group's hccl_buffer_size, or dispatch fewer tokens at once."};
+
+inline constexpr Rule kMoeDispatchForm{
+    "moe-dispatch-form", kA2 | kA3, RuleBasis::kManual,
+    "MoE dispatch and combine take 1 to 256 tokens (A3: 512), 16 experts for each, and a hidden "
+    "size that is a multiple of 32 up to 7,168 (A3: from 1,024 to 8,192). A2 has no shared or "
+    "constant experts, and its buffer of `HCCL_BUFFSIZE` MB must hold twice what could arrive.",
+    "Route larger batches with all_to_all_single."};
 
 inline constexpr Rule kHcclFormatOffset{
     "hccl-format-offset", kAllFamilies, RuleBasis::kKnown,
@@ -364,7 +388,8 @@ inline constexpr Rule kHcclFormatOffset{
 inline constexpr Rule kHcclMatmulForm{
     "hccl-matmul-form", kAllFamilies, RuleBasis::kManual,
     "`npu_all_gather_base_mm` and `npu_mm_reduce_scatter_base` take an inner axis from 256 to "
-    "65,534, and 2, 4 or 8 ranks (up to 32 after A2).",
+    "65,534, and 2, 4 or 8 ranks (up to 32 after A2). `npu_alltoallv_gmm` and `npu_gmm_alltoallv` "
+    "take up to 32 experts on a rank, 256 in all, and axes below 65,536.",
     "Call torch.mm and the collective separately."};
 
 inline constexpr Rule kHcclMessageOrder{
@@ -383,6 +408,25 @@ inline constexpr Rule kGraphStaleInput{
     "graph-stale-input", kAllFamilies, RuleBasis::kKnown,
     "A replay uses the addresses and host values of its capture, whatever has become of them.",
     "Keep what changes in npu tensors and update them in place, or capture again."};
+
+inline constexpr Rule kGraphFreedMemory{
+    "graph-freed-memory", kAllFamilies, RuleBasis::kKnown,
+    "A graph does not keep the tensors from before its capture alive. Once one is freed, a replay "
+    "reads or overwrites whatever has got its memory.",
+    "Keep a reference to the tensor for as long as the graph is replayed."};
+
+inline constexpr Rule kGraphStreams{
+    "graph-streams", k310P | kA2 | kA3, RuleBasis::kKnown,
+    "A device has 2,048 streams, and a graph holds one for each stream that it captured. Recent "
+    "CANN releases allow more graphs.",
+    "Capture fewer graphs, or reset() those that are no longer needed."};
+
+inline constexpr Rule kTransferToNpu{
+    "transfer-to-npu", kAllFamilies, RuleBasis::kKnown,
+    "`transfer_to_npu` rewrites `cuda` even in a file name, and turns an int `device_id` into a "
+    "string. It misses `torch.asarray`, nested and most compressed sparse factories, "
+    "`.type('torch.cuda.FloatTensor')` and `'NCCL'`.",
+    "Name npu and hccl yourself, give devices as torch.device, and files as pathlib.Path."};
 
 inline constexpr Rule kGraphUpdateKey{
     "graph-update-key", kAllFamilies, RuleBasis::kKnown,
@@ -476,16 +520,23 @@ inline constexpr std::array kAll{
     &kHcclWideDtype,
     &kHcclBitwiseOp,
     &kHcclContiguous,
+    &kHcclDtype,
+    &kHcclScatterSize,
+    &kHcclBufferSize,
+    &kMoeDispatchForm,
     &kHcclFormatOffset,
     &kHcclMatmulForm,
     &kHcclMessageOrder,
     &kGraphHostState,
     &kGraphStaleInput,
+    &kGraphFreedMemory,
+    &kGraphStreams,
     &kGraphUpdateKey,
     &kTritonGrid,
     &kTritonBounds,
     &kTritonBuffer,
     &kTritonUnsigned,
+    &kTransferToNpu,
 };
 // clang-format on
 

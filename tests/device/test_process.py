@@ -139,6 +139,37 @@ def test_a_child_can_use_the_device_only_if_its_parent_has_not():
     assert "'spawn'" in lines[1]
 
 
+# By whether upstream initialises the device in them.
+INITIALISING = """
+    get_soc_version() is_bf16_supported() get_amp_supported_dtype() is_jit_compile_false()
+    utils.is_support_inf_nan() get_device_name() get_device_properties(0) current_device()
+    set_device(0) synchronize() ipc_collect() current_stream(0) default_stream(0) Stream()
+    get_rng_state(0) get_rng_state_all() initial_seed() mem_get_info(0) utilization(0) MemPool()
+    get_per_process_memory_fraction(0) get_device_limit(0) init_dump() set_op_timeout_ms(1)
+""".split()  # noqa: SIM905
+OTHERS = """
+    is_available() device_count() get_device_name(0) manual_seed(1) manual_seed_all(1) seed()
+    memory_allocated() empty_cache() is_initialized() set_compile_mode(False) Event()
+""".split()  # noqa: SIM905
+
+
+def test_the_calls_that_initialise_the_device():
+    lines = run_python(FORK + f"""
+    def initialises(call):
+        eval("torch.npu." + call)
+        return torch.npu.is_initialized()
+    for call in {INITIALISING + OTHERS}:
+        in_child(lambda: f"{{call}} {{initialises(call)}}")
+    use()
+    for call in {INITIALISING}:
+        in_child(lambda: f"{{call}} works after a fork: {{initialises(call)}}")
+    """).stdout.splitlines()  # fmt: skip
+    expected = [f"{call} {call in INITIALISING}" for call in INITIALISING + OTHERS]
+    assert lines[: len(expected)] == expected
+    assert not [line for line in lines if "works after a fork" in line]
+    assert sum("Cannot re-initialize NPU" in line for line in lines) == len(INITIALISING)
+
+
 @host_only
 def test_without_rules_a_child_gets_working_streams_and_hears_of_lost_work():
     lines = run_python(FORK + """

@@ -10,7 +10,7 @@ from distributed.ranks import ALL_SIZES, case, launch, same
 
 @pytest.mark.parametrize("size", ALL_SIZES[:2])
 def test_arguments(size):
-    launch(__file__, size)
+    launch(__file__, size, ANYNPU_WAIVE="hccl-contiguous,hccl-dtype")
 
 
 def values_of(rank, count=4):

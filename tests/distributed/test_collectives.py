@@ -130,11 +130,6 @@ def gather_warns(rank, size):
 @case
 def views(rank, size):
     """Only the view's own elements change."""
-    base = room(3, 2 * size)
-    dist.all_gather_into_tensor(base[:, ::2].T, values(rank, 3, 2).npu()[:, :1].T)
-    same(base[:, ::2].T, torch.stack([values(r, 3, 2)[:, 0] for r in range(size)]))
-    same(base[:, 1::2], room(3, size))
-
     whole = room(size, 4)
     whole[rank] = values(rank, 4)
     dist.all_gather_into_tensor(whole.view(-1), whole[rank])
@@ -215,7 +210,7 @@ def objects(rank, size):
 @case
 def messages(rank, size):
     after, before = (rank + 1) % size, (rank - 1) % size
-    first, second = room(3), room(2, 4)[:, ::2]
+    first, second = room(3), room(2, 2)
     batch = [
         dist.P2POp(dist.irecv, first, before),
         dist.P2POp(dist.irecv, second, before),
@@ -344,6 +339,47 @@ def refusals(rank, size):
             call()
     dist.all_reduce(x)
     same(x, room(size, 4) * size)
+
+
+@case
+def layouts_and_dtypes_that_hccl_refuses(rank, size):
+    plain, turned, gaps = room(2 * size, 2), room(2, 2 * size).T, room(2 * size, 4)[:, ::2]
+    part, other = room(2, 2), (rank + 1) % size
+
+    def each(tensor):
+        return [torch.empty_strided(tensor.shape, tensor.stride(), device="npu")] * size
+
+    for call in [
+        lambda: dist.broadcast(turned, 0),
+        lambda: dist.reduce(turned, 0),
+        lambda: dist.all_gather(each(plain), turned),
+        lambda: dist.all_gather(each(gaps), plain),
+        lambda: dist.all_gather_into_tensor(turned, part),
+        lambda: dist.all_gather_into_tensor(plain, part.T),
+        lambda: dist.gather(turned, each(plain) if rank == 0 else None, 0),
+        lambda: dist.scatter(turned, each(plain) if rank == 0 else None, 0),
+        lambda: dist.reduce_scatter(turned, each(plain)),
+        lambda: dist.reduce_scatter(plain, each(gaps)),
+        lambda: dist.reduce_scatter_tensor(part, turned),
+        lambda: dist.reduce_scatter_tensor(part.T, plain),
+        lambda: dist.all_to_all_single(plain, turned),
+        lambda: dist.all_to_all_single(turned, plain),
+        lambda: dist.all_to_all(each(plain), each(turned)),
+        lambda: dist.all_to_all(each(turned), each(plain)),
+        lambda: dist.isend(turned, other),
+        lambda: dist.irecv(turned, other),
+    ]:
+        with pytest.raises(RuntimeError, match=r"Tensors must be .*hccl-contiguous"):
+            call()
+    odd = torch.empty(2, dtype=torch.float8_e4m3fnuz, device="npu")
+    for call in (lambda: dist.broadcast(odd, 0), lambda: dist.isend(odd, other)):
+        with pytest.raises(RuntimeError, match=r"Unsupported data type.*hccl-dtype"):
+            call()
+    with pytest.raises(RuntimeError, match="hccl-scatter-size"):
+        dist.scatter(part, each(room(4)), rank)
+
+    dist.all_gather(turned_parts := [room(2, 2).T for _ in range(size)], values(rank, 2, 2).npu())
+    same(turned_parts, [values(r, 2, 2) for r in range(size)])
 
 
 @case

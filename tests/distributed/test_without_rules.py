@@ -50,3 +50,9 @@ def a_view_with_gaps(rank, size):
     x = torch.ones(6).npu()
     dist.all_reduce(x[::2])
     same(x, torch.tensor([2.0, 1] * 3))
+
+    base, own = torch.zeros(3, 2 * size).npu(), (torch.arange(6.0).view(3, 2) + rank).npu()
+    dist.all_gather_into_tensor(base[:, ::2].T, own[:, :1].T)
+    same(base, torch.tensor([[0.0, 0, 1, 0], [2, 0, 3, 0], [4, 0, 5, 0]]))
+    dist.recv(x[1::2], 0) if rank else dist.send(own[:, 1], 1)
+    same(x[1::2], torch.tensor([1.0, 3, 5] if rank else [1.0, 1, 1]))

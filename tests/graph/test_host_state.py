@@ -8,6 +8,7 @@ import torch
 from torch import nn, optim
 from torch.testing import assert_close
 
+import torch_npu
 from support import run_python
 
 HOST_STATE, STALE = "graph-host-state", "graph-stale-input"
@@ -260,13 +261,34 @@ def test_a_tensor_must_stay_where_it_was(name):
         graph.replay()
 
 
-def test_a_graph_keeps_the_memory_of_its_inputs():
-    inputs = [torch.ones(256, device="npu"), torch.full((256,), 2.0).pin_memory()]
-    graph, y = capture(lambda: inputs[0].add_(upload(inputs[1])) * 1)
+def test_a_graph_keeps_the_pinned_memory_that_it_reads():
+    inputs = [torch.full((256,), 2.0).pin_memory()]
+    graph, y = capture(lambda: upload(inputs[0]) + 1)
     inputs.clear(), gc.collect()
-    others = [torch.zeros(256, device="npu"), torch.zeros(256).pin_memory()]
+    other = torch.zeros(256).pin_memory()
     graph.replay()
-    assert y.unique().tolist() == [3] and not any(other.any() for other in others)
+    assert y.unique().tolist() == [3] and not other.any()
+
+
+@pytest.mark.parametrize("when", ["during", "after"])
+@pytest.mark.parametrize(("use", "words"), [(torch.sin, "sin reads"), (torch.sin_, "sin_ writes")])
+def test_a_replay_refuses_freed_memory(when, use, words):
+    inputs = [torch.ones(256, device="npu")]
+    graph, _ = capture(lambda: use(inputs.pop() if when == "during" else inputs[0]) * 1)
+    inputs.clear()
+    with pytest.raises(RuntimeError, match=rf"{words} .*\[256\].*graph-freed-memory"):
+        graph.replay()
+
+
+def test_memory_lives_while_any_view_of_it_does():
+    whole, shape_only = torch.ones(8, device="npu"), [torch.ones(4, device="npu")]
+    graph, y = capture(
+        lambda: whole[:4] + torch_npu._C._weak_ref_tensor(whole)[4:] + shape_only[0].new_ones(4)
+    )
+    whole = whole[7:]
+    shape_only.clear()
+    graph.replay()
+    assert y.tolist() == [3] * 4
 
 
 def test_waived_rules_give_what_ascend_does():
@@ -277,5 +299,9 @@ def test_waived_rules_give_what_ascend_does():
             y = x * count.add_(1)
         graph.update([{"unknown": 1}]), graph.replay(), graph.replay()
         assert y.item() == 1
+        del x  # Here, its memory stays the graph's.
+        other = torch.zeros(1, device="npu")
+        graph.update([{"unknown": 1}]), graph.replay()
+        assert y.item() == 1
     """
-    run_python(code, ANYNPU_WAIVE=f"{HOST_STATE},graph-update-key")
+    run_python(code, ANYNPU_WAIVE=f"{HOST_STATE},graph-update-key,graph-freed-memory")

@@ -25,7 +25,7 @@ def test_devices():
         x.cuda(),
         x.cuda(device=torch.device("cuda", 0), non_blocking=True),
         x.to("cuda", torch.float16),
-        x.type("torch.cuda.FloatTensor"),
+        x.type(torch.cuda.FloatTensor),
         x.new_zeros(2, device="cuda"),
         nn.Linear(2, 2, device="cuda").weight,
         nn.Linear(2, 2).cuda().weight,
@@ -37,6 +37,28 @@ def test_devices():
     assert [tensor.device for tensor in made] == [NPU] * len(made)
     assert made[0].is_cuda and not x.is_cuda and x.cuda(1).device == torch.device("npu:1")
     assert torch.device("cuda").type == "cuda"
+
+
+def test_what_ascend_gets_wrong_is_refused(tmp_path):
+    torch.save(torch.ones(2), file := tmp_path / "cuda.pt")
+    assert torch.load(file).tolist() == torch.load(f=str(file)).tolist() == [1, 1]
+    assert torch.asarray([1], device="npu").device == NPU
+    start = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    for kind, words, call in [
+        (FileNotFoundError, "npu.pt", lambda: torch.load(str(file))),
+        (FileNotFoundError, "npu.pt", lambda: torch.from_file(str(file))),
+        (AssertionError, "asarray", lambda: torch.asarray([1], device="cuda")),
+        (AssertionError, "type", lambda: torch.ones(2).type("torch.cuda.FloatTensor")),
+        (RuntimeError, "NCCL", lambda: dist.init_process_group("NCCL", **start)),
+        (AttributeError, "device_id", lambda: dist.init_process_group(device_id=0, **start)),
+    ]:
+        with pytest.raises(kind, match=f"{words}.*transfer-to-npu"):
+            call()
+
+
+def test_storages():
+    assert torch.UntypedStorage(4, device="cuda").device == NPU
+    assert torch.ones(2).cuda()._typed_storage().is_cuda
 
 
 def test_runtime():
@@ -92,6 +114,7 @@ def test_nccl_means_hccl(tmp_path):
     dist.init_process_group("nccl", f"file://{tmp_path}/nccl", world_size=1, rank=0)
     try:
         assert dist.get_backend() == dist.get_backend(dist.new_group(backend="nccl")) == "hccl"
+        assert dist.group.WORLD._get_backend(torch.device("cuda")).name() == "hccl"
         model = nn.parallel.DistributedDataParallel(nn.Linear(2, 1).cuda(), device_ids=["cuda:0"])
         model(torch.ones(2).cuda()).backward()
         assert model.module.weight.grad.tolist() == [[1, 1]]

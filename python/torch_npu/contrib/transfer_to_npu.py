@@ -29,7 +29,7 @@ _LIKE_FACTORIES = ("empty", "full", "ones", "rand", "randint", "randn", "zeros")
 _TENSOR_METHODS = "to new_empty new_empty_strided new_full new_ones new_tensor new_zeros pin_memory"
 # Functions that take a device and build on more than the factories.
 _TAKING_DEVICES = {
-    "torch": "normal from_file get_device_module is_autocast_enabled get_autocast_dtype",
+    "torch": "normal get_device_module is_autocast_enabled get_autocast_dtype",
     "torch.amp": "custom_fwd custom_bwd",
     "torch.amp.autocast_mode": "autocast.__init__",
     "torch.amp.grad_scaler": "GradScaler.__init__",
@@ -41,6 +41,15 @@ _TAKING_DEVICES = {
     "torch.distributed.fsdp.fully_sharded_data_parallel": "FullyShardedDataParallel.__init__",
     "torch.distributed.pipelining.stage": "PipelineStage.__init__ build_stage",
 }
+# Factories that take a device, and that Ascend's transfer_to_npu leaves alone.
+_MISSED_ON_ASCEND = (
+    "asarray",
+    "empty_permuted",
+    "nested_tensor",
+    "sparse_bsc_tensor",
+    "sparse_bsr_tensor",
+    "sparse_csc_tensor",
+)
 # They know npu, and would choose CUDA if they saw both.
 _LIBRARIES = ("transformers", "accelerate", "peft", "trl")
 
@@ -51,6 +60,26 @@ def _to_npu(value: Any) -> Any:
     if isinstance(value, torch.device) and value.type == "cuda":
         return torch.device("npu", value.index)
     return value
+
+
+def _fail_as_on_ascend(kind: type[Exception], detail: str) -> None:
+    """Returns if the rule is not enforced, and the call then does what it means."""
+    try:
+        _C._refuse("transfer-to-npu", detail)
+    except RuntimeError as error:
+        raise kind(str(error)) from None
+
+
+def _fail_for_lack_of_cuda(call: str) -> None:
+    _fail_as_on_ascend(
+        AssertionError, f"Torch not compiled with CUDA enabled: transfer_to_npu misses {call}"
+    )
+
+
+def _check_file_name(name: object) -> None:
+    if isinstance(name, str) and "cuda" in name:
+        renamed = name.replace("cuda", "npu")
+        _fail_as_on_ascend(FileNotFoundError, f"transfer_to_npu opens {renamed!r} for {name!r}")
 
 
 def _npu_device(device: Any = None) -> str:
@@ -81,9 +110,32 @@ def _wrapper_cuda(function: _Function) -> _Function:
     return call
 
 
+def _wrapper_missed(function: _Function) -> _Function:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or _redirect.is_program(sys._getframe(1)):
+            if _to_npu(device := kwargs.get("device")) is not device:
+                _fail_for_lack_of_cuda(f"{function.__name__}(device={str(device)!r})")
+            return _with_npu(function, *args, **kwargs)
+        return function(*args, **kwargs)
+
+    return call
+
+
+def _wrapper_file(function: _Function) -> _Function:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        _check_file_name(args[0] if args else None)
+        return _with_npu(function, *args, **kwargs)
+
+    return _redirect.function(function, call)
+
+
 def _wrapper_hccl(function: _Function) -> _Function:
     def to_hccl(value: Any) -> Any:
         if isinstance(value, str) and re.fullmatch(r"(?i)(\w+:\w+,)*(\w+:)?nccl(,\w+:\w+)*", value):
+            if "nccl" not in value:
+                detail = f"transfer_to_npu misses the backend {value!r}"
+                _fail_as_on_ascend(RuntimeError, f"PyTorch doesn't have NCCL built in: {detail}")
             return value.lower().replace("nccl", "hccl").replace("cuda:", "npu:")
         return value
 
@@ -91,6 +143,17 @@ def _wrapper_hccl(function: _Function) -> _Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         keywords = {name: to_hccl(value) for name, value in kwargs.items()}
         return _with_npu(function, *map(to_hccl, args), **keywords)
+
+    return call
+
+
+def _wrapper_device_id(function: _Function) -> _Function:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if type(index := kwargs.get("device_id")) is int:
+            detail = f"transfer_to_npu turns device_id={index} into 'npu:{index}'"
+            _fail_as_on_ascend(AttributeError, f"'str' object has no attribute 'type': {detail}")
+        return function(*args, **kwargs)
 
     return call
 
@@ -138,7 +201,8 @@ def _patch_devices() -> None:
         for name, value in list(vars(owner).items()):
             is_like = name.endswith("_like") and name.removesuffix("_like") in _LIKE_FACTORIES
             if is_like or (inspect.isroutine(value) and value in factories):
-                _wrap(owner, name, _wrapper_cuda)
+                _wrap(owner, name, _wrapper_missed if name in _MISSED_ON_ASCEND else _wrapper_cuda)
+    _wrap(torch, "from_file", _wrapper_file)
     for name in _TENSOR_METHODS.split():
         _wrap(torch.Tensor, name, _wrapper_cuda)
     for module, paths in _TAKING_DEVICES.items():
@@ -176,6 +240,7 @@ def _patch_tensors() -> None:
 
     def npu_type(self: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
         if isinstance(dtype, str) and dtype.startswith("torch.cuda."):
+            _fail_for_lack_of_cuda(f"type({dtype!r})")
             dtype = dtype.replace("cuda", "npu").replace("Double", "Float")
         return real_type(self, dtype, *args, **kwargs)
 
@@ -223,18 +288,31 @@ def _patch_checkpoints() -> None:
             else torch.serialization.default_restore_location(storage, on_npu)
         )
 
-    @functools.wraps(load)
     def load_on_npu(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
         if isinstance(map_location, dict):  # The file may have been written on either.
             map_location = map_location | _replace_cuda_to_npu_in_dict(map_location)
         return load(f, _to_npu(map_location), *args, **kwargs)
 
+    @functools.wraps(load)
+    def load_by_name(*args: Any, **kwargs: Any) -> Any:
+        _check_file_name(args[0] if args else None)
+        return load_on_npu(*args, **kwargs)
+
     # CUDA's own has priority 20.
     torch.serialization.register_package(19, lambda _storage: None, restore)
-    PATCH.set(torch, load=load_on_npu)
+    PATCH.set(torch, load=load_by_name)
     for storage in (torch.UntypedStorage, torch.TypedStorage):
         on_npu = functools.partial(_with_npu, storage.npu)  # type: ignore[union-attr]
         PATCH.set(storage, cuda=_redirect.function(storage.cuda, on_npu))
+    new = torch.UntypedStorage.__new__
+    new_on_npu = _redirect.function(new, functools.partial(_with_npu, new))
+    PATCH.set(torch.UntypedStorage, __new__=staticmethod(new_on_npu))
+
+    def is_cuda(self: torch.TypedStorage) -> bool:
+        kind = self._untyped_storage.device.type
+        return kind == "cuda" or (kind == "npu" and _redirect.is_program(sys._getframe(1)))
+
+    PATCH.set(torch.TypedStorage, is_cuda=property(is_cuda))
 
 
 def _patch_module(cuda: ModuleType, ours: ModuleType, **further: Callable[[], object]) -> None:
@@ -304,6 +382,8 @@ def _patch_distributed() -> None:
             _wrap(module, name, _wrapper_hccl)
         _wrap(module, "is_nccl_available", lambda real: _redirect.function(real, lambda: True))
         _redirect.attributes(module, {"ProcessGroupNCCL": hccl})
+    _wrap(dist, "init_process_group", _wrapper_device_id)
+    _wrap(dist.ProcessGroup, "_get_backend", _wrapper_cuda)
     _del_nccl_device_backend_map()
 
 
@@ -333,4 +413,4 @@ _patch_cuda()
 _patch_profiler()
 if dist.is_available():
     _patch_distributed()
-PATCH.set(torch.jit, script=_script)
+PATCH.set(torch.jit, script=_script, script_method=_script)

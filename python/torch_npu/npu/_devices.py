@@ -41,7 +41,7 @@ def _get_device_index(device: Any, optional: bool = False, allow_cpu: bool = Fal
             f"Expected a torch.device with a specified index or an integer, but got: {device}"
             + pta_error(ErrCode.VALUE)
         )
-    return _C._npu_getDevice()
+    return current_device()
 
 
 def _existing_index(device: Device, role: str = "device") -> int:
@@ -168,6 +168,7 @@ def get_device_capability(device: Device = None) -> tuple[int, int] | None:
 
 
 def get_soc_version() -> int:
+    _lazy_init()
     return _C._chip().soc_version
 
 
@@ -176,11 +177,13 @@ _C._npu_get_soc_version = get_soc_version
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
     """No chip emulates bfloat16, so the answer is the same either way."""
+    _lazy_init()
     return _C._chip().supports_bfloat16
 
 
 def ipc_collect() -> None:
     """Frees the memory of sent tensors that no process uses any more."""
+    _lazy_init()
     _C._collect_sent_bytes()
     if _C._engine_name() == "cuda" and _C._npu_hasPrimaryContext(0):
         torch._C._cuda_ipc_collect()

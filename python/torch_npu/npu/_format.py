@@ -1,8 +1,6 @@
-"""Storage formats."""
+"""Checkpoints name the enum of storage formats by this module."""
 
 import enum
-
-import torch
 
 
 class Format(enum.IntEnum):
@@ -29,8 +27,3 @@ class Format(enum.IntEnum):
 
     def __str__(self) -> str:
         return self.name
-
-
-def get_npu_format(tensor: torch.Tensor) -> Format:
-    """The format of the tensor's storage, which its views share."""
-    return Format(torch.ops.npu.get_npu_format(tensor))

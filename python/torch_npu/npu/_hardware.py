@@ -7,6 +7,7 @@ import torch
 
 from torch_npu import _C, _warnings
 from torch_npu.npu._devices import _existing_index
+from torch_npu.npu._state import _lazy_init
 from torch_npu.utils._error_code import ErrCode, pta_error
 
 
@@ -55,6 +56,7 @@ def set_op_timeout_ms(timeout: int) -> None:
             f"Overflow when unpacking timeout: it must be below 2**32, got {timeout}"
             + pta_error(ErrCode.VALUE)
         )
+    _lazy_init()
     _warnings.warn_no_effect("set_op_timeout_ms")
 
 
@@ -81,13 +83,16 @@ def _quota(cube_num: int, vector_num: int) -> dict[str, int]:
 def _checked(stream: torch.Stream) -> torch.Stream:
     if not isinstance(stream, torch.Stream):
         raise AssertionError(f"Expected a npu stream, got {stream!r}" + pta_error(ErrCode.TYPE))
+    _lazy_init()
     return stream
 
 
 def _limited_device(device: int) -> int:
     if type(device) is not int:
         raise TypeError(f"device must be an int, got {device!r}" + pta_error(ErrCode.TYPE))
-    return _existing_index(device)
+    index = _existing_index(device)
+    _lazy_init()
+    return index
 
 
 def set_device_limit(device: int, cube_num: int = -1, vector_num: int = -1) -> None:

@@ -10,6 +10,7 @@ from torch_npu.utils._error_code import ErrCode, pta_error
 
 
 def is_support_inf_nan() -> bool:
+    _lazy_init()
     return _C._chip().has_inf_nan and not _saturation_forced()
 
 

@@ -15,6 +15,7 @@ from torch_npu.npu._hardware import (
     set_device_limit,  # noqa: F401
     set_stream_limit,  # noqa: F401
 )
+from torch_npu.npu._state import _lazy_init
 from torch_npu.utils._error_code import ErrCode, pta_error
 
 _SWITCH = ("enable", "disable")
@@ -87,6 +88,7 @@ def set_compile_mode(jit_compile: bool = False) -> None:
 
 
 def is_jit_compile_false() -> bool:
+    _lazy_init()
     return not _C._jit_compile_is_on()
 
 

@@ -6,10 +6,19 @@ import torch
 
 from torch_npu import _C
 from torch_npu.npu._devices import Device, _get_device_index, device_count
+from torch_npu.npu._state import _lazy_init
 
 
 def _generator(device: Device = None) -> torch.Generator:
-    return _C._default_generator(_get_device_index(device, optional=True))
+    """Does not initialise the device, so that a fork may follow seeding."""
+    if device is None or (not isinstance(device, int) and str(device) == "npu"):
+        return _C._default_generator(_C._npu_getDevice())
+    return _C._default_generator(_get_device_index(device))
+
+
+def _generator_to_read(device: Device = None) -> torch.Generator:
+    _lazy_init()
+    return _generator(device)
 
 
 def _seedable_devices() -> range:
@@ -22,11 +31,11 @@ def _all_generators() -> tuple[torch.Generator, ...]:
 
 
 def get_rng_state(device: Device = "npu") -> torch.Tensor:
-    return _generator(device).get_state()
+    return _generator_to_read(device).get_state()
 
 
 def get_rng_state_all() -> list[torch.Tensor]:
-    return [generator.get_state() for generator in _all_generators()]
+    return [get_rng_state(device) for device in range(device_count())]
 
 
 def set_rng_state(new_state: torch.Tensor, device: Device = "npu") -> None:
@@ -59,11 +68,11 @@ def seed_all() -> None:
 
 
 def initial_seed() -> int:
-    return _generator().initial_seed()
+    return _generator_to_read().initial_seed()
 
 
 def _get_rng_state_offset(device: Device = "npu") -> int:
-    return _generator(device).get_offset()
+    return _generator_to_read(device).get_offset()
 
 
 def _set_rng_state_offset(offset: int, device: Device = "npu") -> None:

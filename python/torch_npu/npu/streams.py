@@ -172,10 +172,12 @@ def _clock_origin(device: torch.device) -> tuple[Event, int]:
 
 
 def current_stream(device: Device = None) -> Stream:
+    _lazy_init()
     return _from_numbers(Stream, _C._npu_getCurrentStream(_get_device_index(device, optional=True)))
 
 
 def default_stream(device: Device = None) -> Stream:
+    _lazy_init()
     return _from_numbers(Stream, _C._npu_getDefaultStream(_get_device_index(device, optional=True)))
 
 

@@ -9,8 +9,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "runtime/error.h"
 #include "runtime/hooks.h"
-#include "runtime/rule_table.h"
 #include "torch/device/streams.h"
 
 namespace anynpu::hccl {
@@ -230,15 +230,6 @@ Pending all_reduce(Communicator& group, const Tensors& tensors, const ReduceOp& 
   require(!tensors.empty(), kOp, "got no tensors");
   check_dtypes(kOp, tensors, tensors[0]);
   check_reduction(kOp, op, tensors[0].scalar_type(), /*takes_flags=*/true);
-  for (const Tensor& tensor : tensors) {
-    if (tensor.layout() != c10::kStrided || tensor.is_contiguous(tensor.suggest_memory_format())) {
-      continue;
-    }
-    refuse(rules::kHcclContiguous,
-           concat("Tensors must be contiguous: all_reduce got shape ", tensor.sizes(),
-                  " with strides ", tensor.strides()),
-           ErrorDomain::kDist);
-  }
   const auto run = [make = reducer_for(op)](Transport& transport, const Tensors& in,
                                             const Tensors& out) {
     const Reducer reducer = make(in, out[0]);

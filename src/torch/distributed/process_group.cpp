@@ -12,6 +12,7 @@
 #include "runtime/settings.h"
 #include "torch/device/streams.h"
 #include "torch/distributed/collectives.h"
+#include "torch/distributed/limits.h"
 
 namespace anynpu::hccl {
 
@@ -152,11 +153,13 @@ ProcessGroup::ProcessGroup(const std::shared_ptr<Transport>& transport,
 ProcessGroup::~ProcessGroup() = default;
 
 WorkPtr ProcessGroup::broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) {
+  check_carried("broadcast", tensors, Layout::kContiguous);
   return work(OpType::BROADCAST, tensors,
               hccl::broadcast(*group_, only(tensors, "broadcast"), opts.rootRank, how(opts)));
 }
 
 WorkPtr ProcessGroup::allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) {
+  check_carried("all_reduce", tensors, Layout::kContiguous);
   return work(
       OpType::ALLREDUCE, tensors,
       all_reduce(*group_, {only(tensors, "all_reduce")}, from_c10d(opts.reduceOp), how(opts)));
@@ -164,11 +167,13 @@ WorkPtr ProcessGroup::allreduce(Tensors& tensors, const c10d::AllreduceOptions& 
 
 WorkPtr ProcessGroup::allreduce_coalesced(Tensors& tensors,
                                           const c10d::AllreduceCoalescedOptions& opts) {
+  check_carried("all_reduce", tensors, Layout::kDense);
   return work(OpType::ALLREDUCE_COALESCED, tensors,
               all_reduce(*group_, tensors, from_c10d(opts.reduceOp), how(opts)));
 }
 
 WorkPtr ProcessGroup::reduce(Tensors& tensors, const c10d::ReduceOptions& opts) {
+  check_carried("reduce", tensors, Layout::kContiguous);
   return work(OpType::REDUCE, tensors,
               hccl::reduce(*group_, only(tensors, "reduce"), from_c10d(opts.reduceOp),
                            opts.rootRank, how(opts)));
@@ -177,6 +182,8 @@ WorkPtr ProcessGroup::reduce(Tensors& tensors, const c10d::ReduceOptions& opts) 
 WorkPtr ProcessGroup::allgather(std::vector<Tensors>& outputs, Tensors& inputs,
                                 const c10d::AllgatherOptions& opts) {
   const Tensors& list = only(outputs, "all_gather");
+  check_carried("all_gather", inputs, Layout::kContiguous);
+  check_carried("all_gather", list, Layout::kDense);
   return work(OpType::ALLGATHER, list,
               all_gather(*group_, list, only(inputs, "all_gather"), how(opts)));
 }
@@ -200,12 +207,15 @@ WorkPtr ProcessGroup::allgather_coalesced(std::vector<Tensors>& outputs, Tensors
 
 WorkPtr ProcessGroup::_allgather_base(Tensor& output, Tensor& input,
                                       const c10d::AllgatherOptions& opts) {
+  check_carried("all_gather_into_tensor", {input, output}, Layout::kContiguous);
   return work(OpType::_ALLGATHER_BASE, {output},
               all_gather_into_tensor(*group_, {output}, {input}, how(opts)));
 }
 
 WorkPtr ProcessGroup::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                       const c10d::AllgatherOptions& opts) {
+  check_carried("all_gather_into_tensor", inputs, Layout::kContiguous);
+  check_carried("all_gather_into_tensor", outputs, Layout::kContiguous);
   return work(OpType::COALESCED, outputs,
               all_gather_into_tensor(*group_, outputs, inputs, how(opts)));
 }
@@ -213,6 +223,8 @@ WorkPtr ProcessGroup::allgather_into_tensor_coalesced(Tensors& outputs, Tensors&
 WorkPtr ProcessGroup::gather(std::vector<Tensors>& outputs, Tensors& inputs,
                              const c10d::GatherOptions& opts) {
   const Tensors list = outputs.empty() ? Tensors() : only(outputs, "gather");
+  check_carried("gather", inputs, Layout::kContiguous);
+  check_carried("gather", list, Layout::kDense);
   return work(OpType::GATHER, list,
               hccl::gather(*group_, list, only(inputs, "gather"), opts.rootRank, how(opts)));
 }
@@ -220,12 +232,16 @@ WorkPtr ProcessGroup::gather(std::vector<Tensors>& outputs, Tensors& inputs,
 WorkPtr ProcessGroup::scatter(Tensors& outputs, std::vector<Tensors>& inputs,
                               const c10d::ScatterOptions& opts) {
   const Tensors list = inputs.empty() ? Tensors() : only(inputs, "scatter");
+  check_carried("scatter", outputs, Layout::kContiguous);
+  check_scattered_sizes(list, only(outputs, "scatter"));
   return work(OpType::SCATTER, outputs,
               hccl::scatter(*group_, only(outputs, "scatter"), list, opts.rootRank, how(opts)));
 }
 
 WorkPtr ProcessGroup::reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
                                      const c10d::ReduceScatterOptions& opts) {
+  check_carried("reduce_scatter", outputs, Layout::kContiguous);
+  check_carried("reduce_scatter", only(inputs, "reduce_scatter"), Layout::kDense);
   return work(
       OpType::REDUCE_SCATTER, outputs,
       hccl::reduce_scatter(*group_, only(outputs, "reduce_scatter"), only(inputs, "reduce_scatter"),
@@ -234,6 +250,7 @@ WorkPtr ProcessGroup::reduce_scatter(Tensors& outputs, std::vector<Tensors>& inp
 
 WorkPtr ProcessGroup::_reduce_scatter_base(Tensor& output, Tensor& input,
                                            const c10d::ReduceScatterOptions& opts) {
+  check_carried("reduce_scatter_tensor", {input, output}, Layout::kContiguous);
   return work(
       OpType::_REDUCE_SCATTER_BASE, {output},
       reduce_scatter_tensor(*group_, {output}, {input}, from_c10d(opts.reduceOp), how(opts)));
@@ -241,6 +258,8 @@ WorkPtr ProcessGroup::_reduce_scatter_base(Tensor& output, Tensor& input,
 
 WorkPtr ProcessGroup::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                       const c10d::ReduceScatterOptions& opts) {
+  check_carried("reduce_scatter_tensor", inputs, Layout::kContiguous);
+  check_carried("reduce_scatter_tensor", outputs, Layout::kContiguous);
   return work(OpType::COALESCED, outputs,
               reduce_scatter_tensor(*group_, outputs, inputs, from_c10d(opts.reduceOp), how(opts)));
 }
@@ -249,6 +268,7 @@ WorkPtr ProcessGroup::alltoall_base(Tensor& output, Tensor& input,
                                     std::vector<int64_t>& output_splits,
                                     std::vector<int64_t>& input_splits,
                                     const c10d::AllToAllOptions& opts) {
+  check_carried("all_to_all_single", {input, output}, Layout::kContiguous);
   return work(
       OpType::ALLTOALL_BASE, {output},
       hccl::all_to_all_single(*group_, output, input, output_splits, input_splits, how(opts)));
@@ -256,6 +276,8 @@ WorkPtr ProcessGroup::alltoall_base(Tensor& output, Tensor& input,
 
 WorkPtr ProcessGroup::alltoall(Tensors& outputs, Tensors& inputs,
                                const c10d::AllToAllOptions& opts) {
+  check_carried("all_to_all", inputs, Layout::kContiguous);
+  check_carried("all_to_all", outputs, Layout::kContiguous);
   return work(OpType::ALLTOALL, outputs, all_to_all(*group_, outputs, inputs, how(opts)));
 }
 
@@ -328,6 +350,7 @@ WorkPtr ProcessGroup::work(OpType type, const Tensors& results, Pending pending)
 WorkPtr ProcessGroup::post(const Tensors& tensors, int peer, int tag, bool outgoing) {
   const std::string_view op = outgoing ? "send" : "recv";
   const Tensor& tensor = only(tensors, op);
+  check_carried(op, tensor, Layout::kContiguous);
   // Messages are compared on a thread that can fail them, but not warn.
   const Rule& rule = rules::kHcclMessageOrder;
   const bool is_strict = applies(rule) && settings().rules == RuleMode::kEnforce;

@@ -4,10 +4,13 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <utility>
 
 #include "runtime/devices.h"
 #include "runtime/error.h"
+#include "runtime/rule_table.h"
 #include "runtime/stream_registry.h"
 #include "runtime/trace.h"
 #include "torch/device/engine_scope.h"
@@ -22,6 +25,14 @@ namespace {
 // A captured random offset says in its high bits which segment it counts from.
 constexpr int kSegmentShift = 44;
 
+constexpr int kStreamsOfADevice = 2048;
+
+// How many streams the live graphs would hold on Ascend.
+std::atomic<int>& streams_in_graphs(int device) {
+  static std::array<std::atomic<int>, kMaxDevices> counts{};
+  return counts.at(device);
+}
+
 // A segment may be cut inside an operator that is about to launch a kernel on another stream.
 template <class Function>
 void with_cuda_stream(Stream& stream, const Function& function) {
@@ -35,9 +46,13 @@ void with_cuda_stream(Stream& stream, const Function& function) {
 
 }  // namespace
 
-Graph::Graph(CaptureMode mode) : mode_(mode), origin_(current_stream(current_device())) {}
+Graph::Graph(CaptureMode mode)
+    : mode_(mode), device_(current_device()), origin_(current_stream(device_)) {}
 
-Graph::~Graph() { trace::notify_even_if_unseen(&trace::Observer::graph_destroyed, this); }
+Graph::~Graph() {
+  streams_in_graphs(device_) -= held_streams_;
+  trace::notify_even_if_unseen(&trace::Observer::graph_destroyed, this);
+}
 
 std::shared_ptr<Graph> Graph::begin(CaptureMode mode, std::shared_ptr<HostPool> pool) {
   const std::shared_ptr<Graph> graph(new Graph(mode));
@@ -79,6 +94,16 @@ void Graph::join(Stream& stream) {
     fail(ErrorCode::kNotSupported, "a graph on ", npu(origin_.device()),
          " cannot capture a stream of ", npu(stream.device()));
   }
+  // The default stream and this one are not the graphs'.
+  if (const int held = streams_in_graphs(device_); held >= kStreamsOfADevice - 2) {
+    refuse(rules::kGraphStreams,
+           concat("capture_begin: error code is 207008. Insufficient_Stream_Resources(EL0009): The "
+                  "stream resources are insufficient: the live graphs of ",
+                  npu(device_), " hold ", held, " streams"),
+           ErrorDomain::kPta, ErrorCode::kAcl);
+  }
+  ++streams_in_graphs(device_);
+  ++held_streams_;
   streams_.emplace(&stream, Member{.stream = &stream});
   set_capture(stream, this);
 }

@@ -100,6 +100,8 @@ class ANYNPU_API Graph final : public GraphCapture, public std::enable_shared_fr
 
   CaptureMode mode_;
   std::thread::id thread_ = std::this_thread::get_id();
+  int device_;
+  int held_streams_ = 0;
   Stream& origin_;
   std::map<const Stream*, Member> streams_;
   std::vector<Step> steps_;

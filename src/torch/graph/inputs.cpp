@@ -123,6 +123,16 @@ void GraphInputs::note_on_device(const at::Tensor& tensor) {
   }
 }
 
+void GraphInputs::note_use(const at::Tensor& on_device, const std::string& op, bool writes) {
+  Memory& memory = memory_of(on_device, /*is_older=*/true);
+  // A storage over another's bytes, such as a weak reference, may go before they do.
+  const Allocation* allocation = allocation_of(on_device.storage().data_ptr());
+  const bool owns = allocation != nullptr && allocation->charge.requested > 0;
+  if (!memory.is_older || !owns || on_device.numel() == 0) return;
+  if (!writes && !memory.use.empty()) return;
+  memory.use = concat(op, writes ? " writes" : " reads", " a tensor of shape ", on_device.sizes());
+}
+
 void GraphInputs::add_origins(const at::Tensor& on_cpu, bool is_read_at_replay, Origins& origins) {
   const Memory& memory = memory_of(on_cpu, /*is_older=*/true);
   origins.insert(memory.origins.begin(), memory.origins.end());
@@ -142,12 +152,15 @@ GraphInputs::Origins GraphInputs::note_call(const c10::OperatorHandle& op,
   const std::scoped_lock lock(mutex_);
   const c10::FunctionSchema& schema = op.schema();
   bool on_device = false;
-  std::vector<std::pair<const c10::Argument*, at::Tensor>> on_cpu;
+  std::vector<std::pair<const c10::Argument*, at::Tensor>> on_cpu, on_npu;
   for (size_t i = 0; i < arguments.size(); ++i) {
     for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
       on_device |= tensor.is_privateuseone();
       if (!is_plain_memory(tensor) || tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
-      if (tensor.is_privateuseone() && !in_task_group) note_on_device(tensor);
+      if (tensor.is_privateuseone() && !in_task_group) {
+        note_on_device(tensor);
+        on_npu.emplace_back(&schema.arguments()[i], tensor);
+      }
       if (!tensor.is_cpu()) return;
       memory_of(tensor, /*is_older=*/true);
       on_cpu.emplace_back(&schema.arguments()[i], tensor);
@@ -164,6 +177,7 @@ GraphInputs::Origins GraphInputs::note_call(const c10::OperatorHandle& op,
   const auto is_written = [](const c10::Argument& argument) {
     return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
   };
+  for (const auto& [argument, tensor] : on_npu) note_use(tensor, name, is_written(*argument));
   Origins origins;
   if (draws) {
     origins.insert(sources_.size());
@@ -207,7 +221,9 @@ void GraphInputs::finish() {
     return source.reader.empty() || !source.tensor.defined() || source.has_changed();
   });
   std::erase_if(memories_, [](const auto& entry) {
-    return entry.second.storage.expired() || entry.first->device_type() == c10::kCPU;
+    const Memory& memory = entry.second;
+    return memory.use.empty() &&
+           (memory.storage.expired() || entry.first->device_type() == c10::kCPU);
   });
   std::erase_if(holders_, [](const auto& entry) { return entry.second.tensor.expired(); });
   for (auto& [key, memory] : memories_) memory.address = address_in(memory.storage);
@@ -221,10 +237,14 @@ void GraphInputs::check() const {
            concat("replay: ", source.describe(), ", which has changed since the capture"));
   }
   for (const auto& [storage, memory] : memories_) {
+    if (memory.storage.expired()) {
+      if (memory.use.empty()) continue;
+      refuse(rules::kGraphFreedMemory, concat("replay: ", memory.use, ", which has been freed"));
+      continue;
+    }
     const void* address = address_in(memory.storage);
     // Memory of the graph's own pool may be given back to it.
     if (address == memory.address || (address == nullptr && !memory.is_older)) continue;
-    if (memory.storage.expired()) continue;
     refuse(rules::kGraphStaleInput,
            concat("replay: a storage that the graph uses, now of ", storage->nbytes(),
                   " bytes, has been resized or moved since the capture"));

@@ -14,7 +14,8 @@ namespace anynpu::backend {
 
 // What a graph takes for granted: the addresses of its npu tensors, and the values of the CPU
 // tensors that its work was computed from. It learns them from the operators that are called while
-// the current stream is capturing, and keeps the memory from before the capture alive.
+// the current stream is capturing, and keeps the memory from before the capture alive, which Ascend
+// does not.
 class GraphInputs {
  public:
   using Origins = std::set<size_t>;  // Of values on the CPU: positions in sources_.
@@ -49,6 +50,7 @@ class GraphInputs {
     bool is_older;  // Not made by a capture; on the CPU, nor written by this one.
     Origins origins = {};
     const void* address = nullptr;
+    std::string use = {};  // Of older npu memory that the storage owns: by which operator, and how.
   };
 
   struct Holder {
@@ -58,6 +60,7 @@ class GraphInputs {
 
   Memory& memory_of(const at::Tensor& tensor, bool is_older);
   void note_on_device(const at::Tensor& tensor);
+  void note_use(const at::Tensor& on_device, const std::string& op, bool writes);
   void add_origins(const at::Tensor& on_cpu, bool is_read_at_replay, Origins& origins);
 
   std::mutex mutex_;  // A backward pass runs on several threads.

@@ -4,6 +4,7 @@ import os
 
 from torch_npu.npu._dump.config import Config
 from torch_npu.npu._dump.mode import DumpMode
+from torch_npu.npu._state import _lazy_init
 from torch_npu.utils._error_code import ErrCode, pta_error
 
 
@@ -13,6 +14,7 @@ class _State:
 
 
 def _require_init(call: str) -> None:
+    _lazy_init()
     if not _State.initialized:
         raise RuntimeError(f"{call}: call init_dump first" + pta_error(ErrCode.PARAM))
 
@@ -26,6 +28,7 @@ def _replace_mode(mode: DumpMode | None) -> None:
 
 
 def init_dump() -> None:
+    _lazy_init()
     _State.initialized = True
 
 
