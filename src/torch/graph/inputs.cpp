@@ -129,7 +129,8 @@ void GraphInputs::note_use(const at::Tensor& on_device, const std::string& op, b
   const Allocation* allocation = allocation_of(on_device.storage().data_ptr());
   const bool owns = allocation != nullptr && allocation->charge.requested > 0;
   if (!memory.is_older || !owns || on_device.numel() == 0) return;
-  if (!writes && !memory.use.empty()) return;
+  if (!memory.use.empty() && (memory.is_written || !writes)) return;
+  memory.is_written = writes;
   memory.use = concat(op, writes ? " writes" : " reads", " a tensor of shape ", on_device.sizes());
 }
 
@@ -236,6 +237,12 @@ void GraphInputs::check() const {
     refuse(rules::kGraphStaleInput,
            concat("replay: ", source.describe(), ", which has changed since the capture"));
   }
+  for (const auto& [tensor, holder] : holders_) {
+    if (storage_in(holder.tensor) == holder.storage || holder.tensor.expired()) continue;
+    refuse(rules::kGraphStaleInput,
+           concat("replay: a tensor that the graph uses, now of shape ", tensor->sizes(),
+                  ", has been given other memory since the capture"));
+  }
   for (const auto& [storage, memory] : memories_) {
     if (memory.storage.expired()) {
       if (memory.use.empty()) continue;
@@ -248,12 +255,6 @@ void GraphInputs::check() const {
     refuse(rules::kGraphStaleInput,
            concat("replay: a storage that the graph uses, now of ", storage->nbytes(),
                   " bytes, has been resized or moved since the capture"));
-  }
-  for (const auto& [tensor, holder] : holders_) {
-    if (storage_in(holder.tensor) == holder.storage || holder.tensor.expired()) continue;
-    refuse(rules::kGraphStaleInput,
-           concat("replay: a tensor that the graph uses, now of shape ", tensor->sizes(),
-                  ", has been given other memory since the capture"));
   }
 }
 

@@ -50,6 +50,7 @@ class GraphInputs {
     bool is_older;  // Not made by a capture; on the CPU, nor written by this one.
     Origins origins = {};
     const void* address = nullptr;
+    bool is_written = false;
     std::string use = {};  // Of older npu memory that the storage owns: by which operator, and how.
   };
 
