@@ -118,6 +118,7 @@ class MemPool:
     def __init__(self, allocator: Any = None) -> None:
         if allocator is not None:
             _refuse_custom_allocator()
+        _lazy_init()
         self._id = graph_pool_handle()
         self._pools: dict[int, Pool] = {}
 
