@@ -220,6 +220,9 @@ def test_explain(capsys):
         assert _cli.main(["explain", name]) == 0
         text = capsys.readouterr().out
         assert "ProcessGroupHCCL.cpp" in text and "ANYNPU_WAIVE=hccl-contiguous" in text
+    assert _cli.main(["explain", "operator-dtype", "aten::expm1_"]) == 0
+    text = capsys.readouterr().out
+    assert "expm1 takes only" in text and "sglang/pull/29011" in text and "CC BY 4.0" in text
     with pytest.raises(SystemExit, match="2"):
         _cli.main(["explain", "hccl-contigous"])
     assert "Did you mean 'hccl-contiguous'" in capsys.readouterr().err

@@ -292,9 +292,9 @@ def a_graph_replays_its_collectives(rank, size):
 @case
 def options(rank, size):
     given = torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()
-    given.hccl_config = {"hccl_buffer_size": 300, "group_name": "custom"}
+    given.hccl_config = {"hccl_sdma_qos": 3, "group_name": "custom"}
     given.is_high_priority_stream = True
-    with pytest.warns(UserWarning, match="hccl_buffer_size.* has no effect"):
+    with pytest.warns(UserWarning, match="hccl_sdma_qos.* has no effect"):
         group = dist.new_group(pg_options=copy.deepcopy(given))
     backend = backend_of(group)
     assert backend.options.hccl_config == given.hccl_config

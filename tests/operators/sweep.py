@@ -53,7 +53,7 @@ def name_of(record):
 
 def runs_alone(record):
     """The others need a process group: tests/distributed has them."""
-    return all(argument.name != "hcom" for argument in record.op._schema.arguments)
+    return all(one.name not in ("hcom", "group_ep") for one in record.op._schema.arguments)
 
 
 def each_example(wanted=lambda example: True):

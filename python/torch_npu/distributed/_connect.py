@@ -89,7 +89,7 @@ def _check_config(config: dict[str, int | str]) -> None:
             raise RuntimeError(f"Value type of {key} should be string. Got {value!r}")
         if key in _NUMBER_SETTINGS and not isinstance(value, int):
             raise RuntimeError(f"Value type of {key} should be int. Got {value!r}")
-        if key not in ("group_name", "hccl_exec_timeout"):
+        if key not in ("group_name", "hccl_buffer_size", "hccl_exec_timeout"):
             warn_no_effect(f"hccl_config[{key!r}]")
     if int(config.get("hccl_exec_timeout", 0)) > _INT32_MAX:
         raise RuntimeError(f"Value type of hccl_exec_timeout exceeds INT32_MAX({_INT32_MAX}).")

@@ -4,7 +4,17 @@
 
 from typing import Any
 
-from torch_npu.npu import _format, _recovery, aclnn, amp, memory, npugraph_ex, random, streams, utils
+from torch_npu.npu import (
+    _format,
+    _recovery,
+    aclnn,
+    amp,
+    memory,
+    npugraph_ex,
+    random,
+    streams,
+    utils,
+)
 from torch_npu.npu._devices import (
     _exchange_device,
     _get_device_index,

@@ -72,6 +72,10 @@ Counts split_bytes(const Communicator& group, const Tensor& tensor, c10::IntArra
   return counts;
 }
 
+std::string with_terms(std::string_view call, const Launch& how) {
+  return how.terms.empty() ? std::string(call) : concat(call, " [", how.terms, "]");
+}
+
 Tensors with_factor(Tensors inputs, const ReduceOp& op) {
   if (op.factor_tensor.defined()) inputs.push_back(op.factor_tensor);
   return inputs;
@@ -305,10 +309,11 @@ Pending all_gather_into_tensor(Communicator& group, const Tensors& outputs, cons
                                const Launch& how) {
   constexpr std::string_view kOp = "all_gather_into_tensor";
   check_wholes(group, kOp, outputs, inputs);
-  const auto run = [](Transport& transport, const Tensors& in, const Tensors& out) {
+  const auto run = [call = with_terms("all_gather", how)](Transport& transport, const Tensors& in,
+                                                          const Tensors& out) {
     for (size_t i = 0; i < out.size(); ++i) {
       const Tensor own = packed(in[i]), all = room_for(out[i]);
-      agree_on_size(transport, concat("all_gather of ", own.dtype()), own);
+      agree_on_size(transport, concat(call, " of ", own.dtype()), own);
       transport.all_gather(bytes_of(all), bytes_of(own));
       unpack(all, out[i]);
     }
@@ -369,8 +374,9 @@ Pending all_to_all(Communicator& group, const Tensors& outputs, const Tensors& i
   check_rank_list(group, kOp, inputs, outputs[group.rank()]);
   check_dtypes(kOp, outputs, inputs[0]);
   return group.launch(
-      kOp, inputs, outputs, how, [](Transport& transport, const Tensors& in, const Tensors& out) {
-        shuffle(transport, "all_to_all", out, bytes_in_each(out), in, bytes_in_each(in));
+      kOp, inputs, outputs, how,
+      [call = with_terms(kOp, how)](Transport& transport, const Tensors& in, const Tensors& out) {
+        shuffle(transport, call, out, bytes_in_each(out), in, bytes_in_each(in));
       });
 }
 

@@ -75,17 +75,19 @@ struct Communicator::Link {
 };
 
 Communicator::Communicator(std::shared_ptr<Transport> transport, std::string group,
-                           bool high_priority)
+                           bool high_priority, int64_t buffer_megabytes)
     : rank_(transport->rank()),
       size_(transport->size()),
       group_(std::move(group)),
       high_priority_(high_priority),
+      buffer_megabytes_(buffer_megabytes),
       link_(std::make_shared<Link>(std::move(transport))) {}
 
 std::shared_ptr<Communicator> Communicator::create(std::shared_ptr<Transport> transport,
-                                                   std::string group, bool high_priority) {
+                                                   std::string group, bool high_priority,
+                                                   int64_t buffer_megabytes) {
   std::shared_ptr<Communicator> made(
-      new Communicator(std::move(transport), std::move(group), high_priority));
+      new Communicator(std::move(transport), std::move(group), high_priority, buffer_megabytes));
   const std::scoped_lock lock(registry().mutex);
   std::erase_if(registry().value, [](const auto& entry) { return entry.expired(); });
   registry().value.push_back(made);

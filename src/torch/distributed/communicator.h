@@ -19,6 +19,8 @@ struct Launch {
   // If false, the current stream waits at once, so the tensors need no further care.
   bool async = true;
   Timeout timeout = {};
+  // What else the ranks must agree on, in all_gather_into_tensor and all_to_all.
+  std::string terms = {};
 };
 
 // This rank's end of a group. Collectives run in order on one lane; messages have a lane for each
@@ -30,7 +32,8 @@ class ANYNPU_API Communicator : public std::enable_shared_from_this<Communicator
   using Route = std::optional<std::pair<int, bool>>;
 
   static std::shared_ptr<Communicator> create(std::shared_ptr<Transport> transport,
-                                              std::string group, bool high_priority);
+                                              std::string group, bool high_priority,
+                                              int64_t buffer_megabytes);
   // Null if no live communicator has that name.
   static std::shared_ptr<Communicator> find(std::string_view name);
   // For the end of the process, where pending work would hold up the exit until it times out.
@@ -40,6 +43,8 @@ class ANYNPU_API Communicator : public std::enable_shared_from_this<Communicator
   int rank() const { return rank_; }
   int size() const { return size_; }
   bool is_nccl() const;
+  // The size that its buffer would have on Ascend.
+  int64_t buffer_megabytes() const { return buffer_megabytes_; }
 
   // What fused operators know it by. Fixed once it has been set or read.
   std::string name();
@@ -64,7 +69,8 @@ class ANYNPU_API Communicator : public std::enable_shared_from_this<Communicator
  private:
   struct Link;
 
-  Communicator(std::shared_ptr<Transport> transport, std::string group, bool high_priority);
+  Communicator(std::shared_ptr<Transport> transport, std::string group, bool high_priority,
+               int64_t buffer_megabytes);
 
   std::shared_ptr<Link> link() const;
   Lane& lane_for(const Route& route, int device);
@@ -74,6 +80,7 @@ class ANYNPU_API Communicator : public std::enable_shared_from_this<Communicator
   const int size_;
   const std::string group_;
   const bool high_priority_;
+  const int64_t buffer_megabytes_;
 
   std::mutex launch_mutex_;  // Guards the lanes. Taken first, and never with the GIL.
   std::map<Route, std::unique_ptr<Lane>> lanes_;

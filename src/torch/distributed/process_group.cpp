@@ -130,6 +130,16 @@ ReduceOp from_c10d(const c10d::ReduceOp& op) {
                          : ReduceOp{.factor_tensor = tensor};
 }
 
+int64_t buffer_megabytes(const GroupOptions& options) {
+  constexpr int64_t kDefault = 200;
+  const auto set = options.hccl_config.find("hccl_buffer_size");
+  const int64_t* own =
+      set != options.hccl_config.end() ? std::get_if<int64_t>(&set->second) : nullptr;
+  const int64_t size =
+      own != nullptr ? *own : parse_int(environment("HCCL_BUFFSIZE").value_or("")).value_or(0);
+  return size > 0 ? std::min<int64_t>(size, INT32_MAX) : kDefault;
+}
+
 template <class Options>
 Launch how(const Options& opts) {
   return {.async = opts.asyncOp,
@@ -144,8 +154,8 @@ ProcessGroup::ProcessGroup(const std::shared_ptr<Transport>& transport,
     : Backend(transport->rank(), transport->size()),
       store_(std::move(store)),
       options_(std::move(options)),
-      group_(
-          Communicator::create(transport, options_->group_id, options_->is_high_priority_stream)) {
+      group_(Communicator::create(transport, options_->group_id, options_->is_high_priority_stream,
+                                  buffer_megabytes(*options_))) {
   init();
   let_lazy_views_through();
 }

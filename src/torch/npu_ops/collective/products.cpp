@@ -1,104 +1,123 @@
 // The products of tensor parallelism, each with its collective.
 
-#include <ATen/ops/addmm.h>
-#include <ATen/ops/mm.h>
-
 #include "runtime/rule_table.h"
 #include "runtime/settings.h"
-#include "torch/distributed/collectives.h"
+#include "torch/npu_ops/collective/group.h"
+#include "torch/npu_ops/collective/local_product.h"
 #include "torch/npu_ops/core/flops.h"
 #include "torch/npu_ops/core/record.h"
 
 namespace anynpu::backend::collective {
 namespace {
 
-constexpr hccl::Launch kInOrder{.async = false};
+constexpr LocalProduct::Names kShardedNames{"self", "x1_scale", "x2_scale"};
 
-void check_product(const Op& op, In x1, In x2, In bias) {
-  op.check_tensor(x1, kHalves);
-  op.check_rank(x2, 2);
-  op.check_tensor(x2, {x1.dtype}, {{x1.shape[-1], x2.shape[1]}});
-  op.check_optional(bias, {x1.dtype}, {{x2.shape[1]}});
-}
+// The operators named `base` and those named `quant` differ in how they choose the result's dtype.
+enum class Edition : uint8_t { kBase, kQuant };
 
-// For the two operators that gather or scatter rows.
-void check_sharded(const Op& op, In x1, In x2, In bias, int64_t world_size, MaybeInt output_dtype,
-                   MaybeText comm_mode) {
-  op.check_rank(x1, 2);
-  check_product(op, x1, x2, bias);
-  op.check_between("world_size", world_size, 1, INT32_MAX);
-  op.unsupported("output_dtype", output_dtype && dtype_named(*output_dtype) != x1.dtype,
-                 "unless it is the dtype of the inputs");
-  op.check_choice("comm_mode", comm_mode.value_or("aiv"), {"ai_cpu", "aiv"});
+// For the operators that gather or scatter rows. Returns the dtype of the result.
+DType check_sharded(const Op& op, const LocalProduct& product, int64_t ranks, Edition edition) {
+  op.check_between("world_size", ranks, 1, INT32_MAX);
+  const bool is_power = ranks >= 2 && (ranks & (ranks - 1)) == 0;
+  if (edition == Edition::kQuant) {
+    op.check(is_power && ranks <= 64, "world_size should be in [2, 4, 8, 16, 32, 64], got ", ranks);
+    return product.check_result("y_dtype", kUndefined);
+  }
   const int64_t most_ranks = (settings().chip.family & (kA3 | k950)) != 0 ? 32 : 8;
-  const bool ranks_fit =
-      world_size >= 2 && world_size <= most_ranks && (world_size & (world_size - 1)) == 0;
-  op.limit(rules::kHcclMatmulForm, ranks_fit && x1.shape[1] >= 256 && x1.shape[1] < 65535,
-           "got an inner axis of ", x1.shape[1], " and ", world_size, " ranks");
+  const Size inner = product.x1().shape[1];
+  op.limit(rules::kHcclMatmulForm, is_power && ranks <= most_ranks && inner >= 256 && inner < 65535,
+           "got an inner axis of ", inner, " and ", ranks, " ranks");
+  const bool is_packed = product.x2_scale().dtype == kInt64;
+  return product.check_result("output_dtype", is_packed ? kFloat16 : kBFloat16);
 }
 
-// A trace may come before the group exists.
-std::shared_ptr<hccl::Communicator> find_group(const Op& op, std::string_view hcom,
-                                               MaybeInt world_size = {}) {
-  std::shared_ptr<hccl::Communicator> group = hccl::Communicator::find(hcom);
-  op.check(group != nullptr, "hcom must be a name from get_hccl_comm_name(), got '", hcom, "'");
-  op.check(!world_size || *world_size == group->size(), "world_size must be the group's size, ",
-           group->size(), ", got ", world_size.value_or(0));
-  return group;
+void check_sum(const Op& op) {
+  op.check_choice("reduce_op", op.arguments()["reduce_op"].toStringView(), {"sum"});
 }
 
-Tensor product(const Tensor& x1, In x2, In bias) {
-  return bias.present() ? at::addmm(*bias, x1, *x2) : at::mm(x1, *x2);
-}
-
-void all_gather_mm(Op& op, In x1, In x2, std::string_view hcom, int64_t world_size, In bias,
-                   bool gather_output, MaybeInt output_dtype, MaybeText comm_mode, Out y,
-                   Out gathered) {
-  check_sharded(op, x1, x2, bias, world_size, output_dtype, comm_mode);
-  const Shape all{x1.shape[0] * world_size, x1.shape[1]};
-  Op::result(y, x1.dtype, all.with_size(1, x2.shape[1]));
-  Op::result(gathered, x1.dtype, gather_output ? all : Shape{0});
+void gather_and_multiply(Op& op, Edition edition, Out y, Out gathered) {
+  const LocalProduct product(op, kShardedNames, 2);
+  const Arg& x1 = product.x1();
+  const Arg& scale = product.x1_scale();
+  const int64_t ranks = op.arguments()["world_size"].toInt();
+  const DType result = check_sharded(op, product, ranks, edition);
+  // A scale for the whole tensor is the same on all ranks. Others go with their rows.
+  const bool gathers_scale = scale.present() && (scale.rank() > 1 || scale.numel() == x1.shape[0]);
+  op.check(!gathers_scale || scale.rank() > 0, "x1_scale must have an axis");
+  op.check(!gathers_scale || scale.shape[0] == x1.shape[0] || scale.shape[0] * 128 == x1.shape[0],
+           "x1_scale must have an entry for each row of self or each 128, got shapes ", scale.shape,
+           " and ", x1.shape);
+  const bool gives_rows = op.arguments()["gather_output"].toBool();
+  const Shape all{x1.shape[0] * ranks, x1.shape[1]};
+  Op::result(y, result, all.with_size(1, product.columns()));
+  Op::result(gathered, x1.dtype, gives_rows ? all : Shape{0});
   if (op.traces()) return;
 
-  const auto group = find_group(op, hcom, world_size);
-  const Tensor rows = x1->new_empty(plain(all));
-  hccl::all_gather_into_tensor(*group, {rows}, {*x1}, kInOrder);
-  y = product(rows, x2, bias);
-  if (gather_output) gathered = rows;
+  const auto group = find_group(op, "hcom", "world_size");
+  const Tensor rows = gather_rows(*group, *x1);
+  y = product.of(rows, gathers_scale ? gather_rows(*group, *scale) : *scale, result);
+  if (gives_rows) gathered = rows;
 }
 
-void mm_reduce_scatter(Op& op, In x1, In x2, std::string_view hcom, int64_t world_size,
-                       std::string_view reduce_op, In bias, MaybeInt output_dtype,
-                       MaybeText comm_mode, Out y) {
-  op.check_choice("reduce_op", reduce_op, {"sum"});
-  check_sharded(op, x1, x2, bias, world_size, output_dtype, comm_mode);
-  op.check(x1.shape[0] % world_size == 0, "the rows of x1 must divide among ", world_size,
+void multiply_and_scatter(Op& op, Edition edition, Out y) {
+  check_sum(op);
+  const LocalProduct product(op, kShardedNames, 2);
+  const Arg& x1 = product.x1();
+  const int64_t ranks = op.arguments()["world_size"].toInt();
+  const DType result = check_sharded(op, product, ranks, edition);
+  op.check(x1.shape[0] % ranks == 0, "the rows of x1 must divide among ", ranks,
            " ranks, got shape ", x1.shape);
-  Op::result(y, x1.dtype, {x1.shape[0] / world_size, x2.shape[1]});
+  Op::result(y, result, {x1.shape[0] / ranks, product.columns()});
   if (op.traces()) return;
 
-  y = x1->new_empty(plain(y.shape));
-  hccl::reduce_scatter_tensor(*find_group(op, hcom, world_size), {*y}, {product(*x1, x2, bias)}, {},
-                              kInOrder);
+  const auto group = find_group(op, "hcom", "world_size");
+  y = scatter_sums(*group, product.of(*x1, *product.x1_scale(), result));
 }
 
-void mm_all_reduce(Op& op, In x1, In x2, std::string_view hcom, std::string_view reduce_op, In bias,
-                   In x3, Out y) {
-  op.check_choice("reduce_op", reduce_op, {"sum"});
-  op.check_rank(x1, 2, 3);
-  check_product(op, x1, x2, bias);
-  Op::result(y, x1.dtype, x1.shape.with_size(-1, x2.shape[1]));
-  op.check_optional(x3, {x1.dtype}, {y.shape});
+void all_gather_mm(Op& op, Out y, Out gathered) {
+  gather_and_multiply(op, Edition::kBase, y, gathered);
+}
+
+void all_gather_quant_mm(Op& op, Out y, Out gathered, Out /*amax*/) {
+  gather_and_multiply(op, Edition::kQuant, y, gathered);
+}
+
+void mm_reduce_scatter(Op& op, Out y) { multiply_and_scatter(op, Edition::kBase, y); }
+
+void quant_mm_reduce_scatter(Op& op, Out y, Out /*amax*/) {
+  multiply_and_scatter(op, Edition::kQuant, y);
+}
+
+void mm_all_reduce(Op& op, Out y) {
+  check_sum(op);
+  const LocalProduct product(op, {"x1", "pertoken_scale", "dequant_scale"}, 3);
+  const Arg& x1 = product.x1();
+  const Arg x3 = op.tensor("x3");
+  const DType usual = product.x2_scale().dtype == kBFloat16 ? kBFloat16 : kFloat16;
+  const DType result = product.check_result("y_dtype", usual);
+  op.no_effect("y_dtype", x1.dtype == kInt8 && !op.arguments().given("x1_dtype") && result != usual,
+               "with int8, where dequant_scale decides");
+  Op::result(y, result, x1.shape.with_size(-1, product.columns()));
+  op.check_optional(x3, {result}, {y.shape});
   if (op.traces()) return;
 
-  y = product(x1->flatten(0, -2), x2, bias).view(plain(y.shape));
+  const auto group = find_group(op, "hcom");
+  y = product.of(x1->flatten(0, -2), *product.x1_scale(), result).view(plain(y.shape));
   if (x3.present()) y->add_(*x3);
-  hccl::all_reduce(*find_group(op, hcom), {*y}, {}, kInOrder);
+  hccl::all_reduce(*group, {*y}, {}, in_order());
 }
 
 int64_t local_flops(const Arguments& given) {
   return product_flops(given.at(0).toTensor(), given.tensor("x2"));
 }
+
+int64_t gathered_flops(const Arguments& given) {
+  return local_flops(given) * given["world_size"].toInt();
+}
+
+constexpr const char* kQuantOptions =
+    "int[]? group_sizes=None, bool amax_output=False, int? y_dtype=None, int? x1_dtype=None, int? "
+    "x2_dtype=None, int? x1_scale_dtype=None, int? x2_scale_dtype=None, str? comm_mode=None)";
 
 }  // namespace
 
@@ -107,24 +126,60 @@ const Operator kAllGatherMm({
               "bias=None, Tensor? x1_scale=None, Tensor? x2_scale=None, int gather_index=0, bool "
               "gather_output=True, int comm_turn=0, ScalarType? output_dtype=None, str? "
               "comm_mode=None) -> (Tensor, Tensor)",
-    .summary = "`all_gather(self) @ x2 + bias`, and the gathered rows.",
-    .examples = "half(n, 256), half(256, 8), hcom, 2",
+    .summary = "`all_gather(self) @ x2 + bias`, and the gathered rows. int8 sums are multiplied by "
+               "the scales of their row and column.",
+    .examples = "half(n, 256), half(256, 8), hcom, 2\nint8(n, 256), int8(256, 8), hcom, 2, "
+                "x1_scale=full(n, 1), x2_scale=full(1, 8), comm_mode='aiv'",
     .body = all_gather_mm,
-    .unsupported = "x1_scale x2_scale gather_index comm_turn",
+    .unsupported = "gather_index comm_turn",
     .sharding = {"gathered_product"},
-    .flops =
-        [](const Arguments& given) { return local_flops(given) * given["world_size"].toInt(); },
+    .flops = gathered_flops,
+});
+
+const Operator kAllGatherQuantMm({
+    .schema =
+        {"npu_all_gather_quant_mm(Tensor self, Tensor x2, str hcom, int world_size, *, Tensor? "
+         "bias=None, Tensor? x1_scale=None, Tensor? x2_scale=None, Tensor? quant_scale=None, "
+         "int block_size=0, int gather_index=0, bool gather_output=True, int comm_turn=0, ",
+         kQuantOptions, " -> (Tensor, Tensor, Tensor)"},
+    .summary = "`npu_all_gather_base_mm`, also for the types and scales of `npu_quant_matmul`. A "
+               "scale for the whole of `self` is not gathered. The last result is None.",
+    .examples = "half(n, 256), half(256, 8), hcom, 2\nint8(n, 256), int8(256, 8), hcom, 2, "
+                "x1_scale=full(n, 1), x2_scale=full(1, 8), y_dtype=torch.float16",
+    .body = all_gather_quant_mm,
+    .chips = kA2 | kA3 | k950,
+    .unsupported = "quant_scale block_size gather_index comm_turn amax_output",
+    .flops = gathered_flops,
 });
 
 const Operator kMmReduceScatter({
     .schema = "npu_mm_reduce_scatter_base(Tensor self, Tensor x2, str hcom, int world_size, *, str "
               "reduce_op='sum', Tensor? bias=None, Tensor? x1_scale=None, Tensor? x2_scale=None, "
               "int comm_turn=0, ScalarType? output_dtype=None, str? comm_mode=None) -> Tensor",
-    .summary = "`reduce_scatter(self @ x2 + bias)`.",
-    .examples = "half(2 * n, 256), half(256, 8), hcom, 2",
+    .summary =
+        "`reduce_scatter(self @ x2 + bias)`. int8 sums are first multiplied by the scales of "
+        "their row and column.",
+    .examples = "half(2 * n, 256), half(256, 8), hcom, 2\nint8(2 * n, 256), int8(256, 8), hcom, 2, "
+                "x1_scale=full(2 * n, 1), x2_scale=full(1, 8), comm_mode='aiv'",
     .body = mm_reduce_scatter,
-    .unsupported = "x1_scale x2_scale comm_turn",
+    .unsupported = "comm_turn",
     .sharding = {"scattered_product"},
+    .flops = local_flops,
+});
+
+const Operator kQuantMmReduceScatter({
+    .schema =
+        {"npu_quant_mm_reduce_scatter(Tensor self, Tensor x2, str hcom, int world_size, *, str "
+         "reduce_op='sum', Tensor? bias=None, Tensor? x1_scale=None, Tensor? x2_scale=None, "
+         "Tensor? quant_scale=None, int block_size=0, int comm_turn=0, ",
+         kQuantOptions, " -> (Tensor, Tensor)"},
+    .summary = "`npu_mm_reduce_scatter_base`, also for the types and scales of `npu_quant_matmul`. "
+               "The last result is None.",
+    .examples = "half(2 * n, 256), half(256, 8), hcom, 2\nint8(2 * n, 256), int8(256, 8), hcom, 2, "
+                "x1_scale=full(2 * n, 1), x2_scale=full(1, 8), y_dtype=torch.float16",
+    .body = quant_mm_reduce_scatter,
+    .chips = kA2 | kA3 | k950,
+    .unsupported = "quant_scale block_size comm_turn amax_output",
     .flops = local_flops,
 });
 
@@ -133,12 +188,18 @@ const Operator kMmAllReduce({
         "npu_mm_all_reduce_base(Tensor x1, Tensor x2, str hcom, *, str reduce_op='sum', Tensor? "
         "bias=None, Tensor? antiquant_scale=None, Tensor? antiquant_offset=None, Tensor? x3=None, "
         "Tensor? dequant_scale=None, Tensor? pertoken_scale=None, Tensor? comm_quant_scale_1=None, "
-        "Tensor? comm_quant_scale_2=None, int antiquant_group_size=0, int comm_turn=0) -> Tensor",
-    .summary = "`all_reduce(x1 @ x2 + bias + x3)`.",
-    .examples = "half(n, 256), half(256, 8), hcom",
+        "Tensor? comm_quant_scale_2=None, int antiquant_group_size=0, int comm_turn=0, int[]? "
+        "group_sizes=None, int? y_dtype=None, int? x1_dtype=None, int? x2_dtype=None, int? "
+        "dequant_scale_dtype=None, int? pertoken_scale_dtype=None, int comm_quant_mode=0, str? "
+        "comm_mode=None) -> Tensor",
+    .summary =
+        "`all_reduce(x1 @ x2 + bias + x3)`. With `antiquant_scale` the product is that of "
+        "`npu_weight_quant_batchmatmul`, and with `dequant_scale` that of `npu_quant_matmul`.",
+    .examples = "half(n, 256), half(256, 8), hcom\nhalf(n, 256), int8(256, 8), hcom, "
+                "antiquant_scale=half(8)\nint8(n, 256), int8(256, 8), hcom, dequant_scale=full(8), "
+                "pertoken_scale=full(n)",
     .body = mm_all_reduce,
-    .unsupported = "antiquant_scale antiquant_offset dequant_scale pertoken_scale "
-                   "comm_quant_scale_1 comm_quant_scale_2 antiquant_group_size comm_turn",
+    .unsupported = "comm_quant_scale_1 comm_quant_scale_2 comm_turn comm_quant_mode",
     .sharding = {"reduced_product"},
     .flops = local_flops,
 });
