@@ -24,7 +24,7 @@ VERSIONS = [
 
 @pytest.mark.parametrize(
     ("chip", "size", "cases"),
-    [("A3", 4 if ENGINE == "host" else 2, ""), ("A2", 2, "on_a2")],
+    [("A3", 4 if ENGINE == "host" else 2, ""), ("A2", 2, "on_a2"), ("950", 2, "on_950")],
 )
 def test_expert_parallel(chip, size, cases):
     launch(__file__, size, ANYNPU_CHIP=chip, CASES=cases, HCCL_BUFFSIZE=None)

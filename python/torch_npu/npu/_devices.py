@@ -19,7 +19,7 @@ Device = torch.device | str | int | None
 def _get_device_index(device: Any, optional: bool = False, allow_cpu: bool = False) -> int:
     """The index of an npu device. Without one: the current device if `optional`. The CPU is -1."""
     if device is None and optional:
-        return _C._npu_getDevice()
+        return current_device()
     if isinstance(device, int):
         return device
     if isinstance(device, _DeviceContext):
@@ -172,7 +172,7 @@ def get_soc_version() -> int:
     return _C._chip().soc_version
 
 
-_C._npu_get_soc_version = get_soc_version
+_C._npu_get_soc_version = lambda: _C._chip().soc_version  # Unlike that, it initialises nothing.
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:

@@ -123,7 +123,8 @@ void dispatch(Op& op, bool is_v2, const Dispatched& out) {
       rows = arriving(table, routes.keys.narrow(0, 0, capacity).clamp_max(table.size(0) - 1))
                  .mul_(rows);
     }
-    ops::quantize_rows(op, op.dense("x", rows), {}, {}, false, out.rows, out.row_scales);
+    ops::quantize_rows_to(op, op.dense("x", rows), {}, {}, encoding.dtype, 0, out.rows,
+                          out.row_scales);
   } else {
     out.rows = rows;
     fill_front(out.row_scales, rows);
