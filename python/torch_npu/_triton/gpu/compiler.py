@@ -86,8 +86,11 @@ def compile_for_gpu(
             raise Uncompilable(f"needs {error.required} of {error.name} for it") from error
     function, metadata = kernel.function, kernel.packed_metadata
     current_stream = torch._C._cuda_getCurrentRawStream
+    is_pointer = [argument.type.is_pointer for argument in program.body.arguments]
 
     def launch(grid: tuple[int, int, int], values: Sequence[Any]) -> None:
-        kernel.run(*grid, current_stream(gpu), function, metadata, None, None, None, *values)
+        # Of a tensor, Triton would ask the CUDA driver again where its memory is.
+        numbers = [x.data_ptr() if flag else x for x, flag in zip(values, is_pointer, strict=True)]
+        kernel.run(*grid, current_stream(gpu), function, metadata, None, None, None, *numbers)
 
     return launch
