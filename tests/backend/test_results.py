@@ -30,6 +30,7 @@ BY_ROWS = {
     "addcmul": lambda x: torch.addcmul(x, x, x),
     "nan_to_num": torch.nan_to_num,
     "ones_like": torch.ones_like,
+    "complex": lambda x: torch.complex(x, x),
     "flip": lambda x: x.flip(1),
     "cat": lambda x: torch.cat([x, x]),
     "stack": lambda x: torch.stack([x, x]),

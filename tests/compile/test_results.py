@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+from support import large_on_host
+
 
 def program(x):
     flat = (x.mT * 2).view(-1)
@@ -37,6 +39,7 @@ def test_compiled_results_are_eager_ones(backend, dynamic):
     assert_close(gradient, expected[1], rtol=1e-3, atol=1e-3)
 
 
+@large_on_host
 def test_inference_mode_compiles_alike():
     x = torch.randn(2, 4, 6, 8, device="npu")
     with torch.inference_mode():
@@ -44,7 +47,7 @@ def test_inference_mode_compiles_alike():
         assert_close(results, program(x), check_stride=True, rtol=2e-5, atol=2e-5)
 
 
-@pytest.mark.parametrize("fallback_random", [False, True])
+@pytest.mark.parametrize("fallback_random", [False, pytest.param(True, marks=large_on_host)])
 def test_compiled_dropout_gives_its_mask_as_bits(fallback_random):
     def dropped(x):
         return F.dropout(x, 0.5), *torch.native_dropout(x, 0.5, True)

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch._prims_common import is_contiguous_or_false
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.fx import GraphModule, Node
 from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_npu import _C
 from torch_npu._compile.graphs import results_of
@@ -155,9 +157,8 @@ def pin_layouts(gm: GraphModule) -> None:
         return
     seen = [*results_of(gm), *(node.args[0] for node in nodes if node.target in _READING_STRIDES)]
     for node in dict.fromkeys(_base_of(one) for one in seen if isinstance(one, Node)):
-        value = node.meta.get("val")
-        if node.op == "call_function" and fake.is_fake_npu(value) and value.dim() > 1:
-            _pin(gm, node, value)
+        if _is_new_and_dense(node):
+            _pin(gm, node)
 
 
 def _base_of(node: Any) -> Any:
@@ -171,11 +172,24 @@ def _base_of(node: Any) -> Any:
     return node
 
 
-def _pin(gm: GraphModule, node: Node, value: Tensor) -> None:
-    if value.layout != torch.strided or getattr(
-        getattr(node.target, "_schema", None), "is_mutable", False
-    ):
-        return
+def _is_new_and_dense(node: Node) -> bool:
+    """And made by a kernel that Inductor replaces: a bridge's results have the npu strides."""
+    maker: Any = node.args[0] if node.target is operator.getitem else node
+    op = maker.target
+    value: Any = node.meta.get("val")
+    if not isinstance(op, OpOverload) or op.namespace not in ("aten", "prims"):
+        return False
+    if op._schema.is_mutable or not fake.is_fake_npu(value) or value.layout != torch.strided:
+        return False
+    return (
+        value.dim() > 1
+        and statically_known_true(value.storage_offset() == 0)
+        and is_contiguous_or_false(value.permute(_order_of_axes(value)))
+    )
+
+
+def _pin(gm: GraphModule, node: Node) -> None:
+    value = node.meta["val"]
     users = list(node.users)
     last = node
 

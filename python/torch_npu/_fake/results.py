@@ -126,6 +126,8 @@ def _dispatch(
     if on_npu and takes_ascends_form(func, args):
         with self:
             args = _in_pytorchs_form(func, args)
+    if on_npu and func is aten.rot90.default and gives_contiguous(aten.flip.default):
+        args = by_rows(tuple(args))  # It transposes what flip gives.
     call = functools.partial(_stock_dispatch, self, func, types, args, kwargs or {})
     if on_npu and getattr(func, "_name", None) == INDUCTORS_POOL:
         context = contextvars.copy_context()

@@ -37,7 +37,7 @@ constexpr DTypeSet kTruth = dtype_bit(at::kBool);
 // Casting a factor costs about as much as using it a few times.
 template <size_t kLeft>
 bool reuses_both_factors(Gap::Arguments arguments) {
-  constexpr int64_t kUses = 4;
+  constexpr int64_t kUses = 8;
   const at::Tensor &left = arguments[kLeft].toTensor(), &right = arguments[kLeft + 1].toTensor();
   return left.dim() >= 2 && right.dim() >= 2 && left.size(-2) >= kUses && right.size(-1) >= kUses &&
          left.numel() * right.size(-1) >= 1 << 15;

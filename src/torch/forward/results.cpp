@@ -26,15 +26,16 @@ constexpr auto kKeepingStrides = std::to_array<std::string_view>({
     "_efficient_attention*", "*cudnn*", "*miopen*", "*mkldnn*", "*grouped_mm*", "*nested*",
     "*sparse*", "_cslt*", "*int4pack*"});
 
-// Composites that start from empty_like() or clone().
+// Composites that lay their result out like an input.
 constexpr auto kCopyingComposites = std::to_array<std::string_view>({
-    "_conj_physical", "_unsafe_index_put", "bernoulli", "constant_pad_nd", "deg2rad", "frexp",
-    "index_fill", "index_put", "mvlgamma", "nan_to_num", "ones_like", "put", "rad2deg"});
+    "_conj_physical", "_unsafe_index_put", "bernoulli", "complex", "constant_pad_nd", "deg2rad",
+    "frexp", "index_fill", "index_put", "mvlgamma", "nan_to_num", "ones_like", "polar", "put",
+    "rad2deg"});
 
 // Other composites whose stock fake kernels would follow their input.
 constexpr auto kEndingContiguous = std::to_array<std::string_view>({
     "_foreach_*", "_convolution", "convolution", "convolution_backward", "index_copy",
-    "binary_cross_entropy_with_logits", "celu", "complex", "polar", "soft_margin_loss", "sort",
+    "binary_cross_entropy_with_logits", "celu", "cholesky_solve", "soft_margin_loss", "sort",
     "smooth_l1_loss_backward", "huber_loss_backward", "soft_margin_loss_backward", "stack",
     "_safe_softmax", "_unsafe_index", "floor_divide", 
     "_native_batch_norm_legit_no_training", "_native_batch_norm_legit_functional",
