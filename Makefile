@@ -16,6 +16,7 @@ ifdef OFFLINE
 else
   python := .venv/bin/python
   environment := .venv/requirements-dev.txt
+  cuda_headers := $(if $(shell command -v nvcc),.venv/requirements-cuda.txt)
   export PATH := $(CURDIR)/.venv/bin:$(PATH)
 endif
 
@@ -55,6 +56,7 @@ test-vllm-stable test-vllm-newest: test-vllm-%:
 
 bench: build
 	$(python) benchmarks/moe.py
+	$(python) benchmarks/moe_layer.py
 	$(python) benchmarks/attention.py
 	$(python) benchmarks/casts.py
 	$(python) benchmarks/quantizers.py
@@ -69,13 +71,13 @@ bench: build
 	$(python) benchmarks/silent_check.py
 	$(python) benchmarks/qwen3_moe.py
 
-build: $(environment)
+build: $(environment) $(cuda_headers)
 	CMAKE_ARGS="-DANYNPU_WERROR=ON $(CMAKE_ARGS)" $(python) -m pip install --quiet \
 	    --no-build-isolation --no-deps --no-index --force-reinstall $(install_to) \
 	    -Cbuild-dir=build/wheel .
 
 # For every machine with this Python and torch: see docs/install.md.
-wheel: $(environment)
+wheel: $(environment) $(cuda_headers)
 	CMAKE_ARGS="$(CMAKE_ARGS)" $(python) -m pip wheel --quiet --no-build-isolation --no-deps \
 	    --no-index --wheel-dir dist -Cbuild-dir=build/wheel .
 
@@ -124,6 +126,10 @@ clean:
 .venv/requirements-dev.txt: requirements-dev.txt
 	test -e $(python) || $(PYTHON) -m venv .venv
 	$(python) -m pip install --quiet "$(TORCH)" -r $<
+	cp $< $@
+
+.venv/requirements-cuda.txt: requirements-cuda.txt | $(environment)
+	$(python) -m pip install --quiet --no-deps -r $<
 	cp $< $@
 
 .venv/requirements-%.txt: requirements-%.txt | $(environment)

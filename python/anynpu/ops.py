@@ -1,8 +1,8 @@
-"""Operators that CANN has but torch_npu does not bind: token permutation with expert parallelism.
+"""Operators that torch_npu lacks: a whole layer of experts, and CANN's permutations by rank.
 
-`sorted_indices` gives each (token, choice) pair its row in the order of all experts. `range` is the
-part `(start, end)` of those rows that this rank holds. Without it each function acts as its plain
-counterpart in `torch_npu`. A result that depends on an absent argument is None.
+In the permutations, `sorted_indices` gives each (token, choice) pair its row in the order of all
+experts. `range` is the part `(start, end)` of those rows that this rank holds. Without it each acts
+as its plain counterpart in `torch_npu`. A result that depends on an absent argument is None.
 """
 
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from torch import Tensor
 import torch_npu  # noqa: F401  (registers the operators)
 
 __all__ = [
+    "moe_experts",
     "moe_token_permute_with_ep",
     "moe_token_permute_with_ep_grad",
     "moe_token_unpermute_with_ep",
@@ -23,6 +24,18 @@ __all__ = [
 _ops = torch.ops.anynpu
 _Gradients = tuple[Tensor, Tensor | None]
 _Permuted = tuple[Tensor, Tensor, Tensor | None]
+
+
+def moe_experts(
+    x: Tensor, expert_ids: Tensor, probs: Tensor, gate_up: Tensor, down: Tensor
+) -> Tensor:
+    """For each token, the sum of `prob * swiglu(x @ gate_up[id]) @ down[id]` over its choices.
+
+    `x` is [tokens, hidden], `expert_ids` and `probs` are [tokens, topk], `gate_up` is
+    [experts, hidden, 2 * width], with the gate first, and `down` is [experts, width, hidden].
+    """
+    trains = torch.is_grad_enabled() and any(t.requires_grad for t in (x, probs, gate_up, down))
+    return cast(Tensor, _ops._moe_experts(x, expert_ids, probs, gate_up, down, None, 0, trains)[0])
 
 
 def moe_token_permute_with_ep(

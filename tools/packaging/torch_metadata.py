@@ -1,6 +1,8 @@
 """A scikit-build-core plug-in: names and pins the wheel after the torch it is built for."""
 
+import os
 import re
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,7 +15,10 @@ def _own_version() -> str:
 
 
 def get_requires_for_dynamic_metadata(_settings: Mapping[str, object]) -> list[str]:
-    return [] if find_torch() else ["torch>={}.{}".format(*OLDEST)]
+    wanted = [] if find_torch() else ["torch>={}.{}".format(*OLDEST)]
+    if shutil.which("nvcc") or "CUDACXX" in os.environ:
+        wanted += (Path(__file__).parents[2] / "requirements-cuda.txt").read_text().split()[-1:]
+    return wanted
 
 
 def dynamic_metadata(

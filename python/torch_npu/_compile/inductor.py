@@ -13,7 +13,7 @@ from torch._inductor.virtualized import V
 from torch.fx import GraphModule, Node
 
 from torch_npu import _C, _warnings
-from torch_npu._compile import options
+from torch_npu._compile import expert_layers, options
 from torch_npu._compile.as_traced import as_traced, why_not_inductor
 from torch_npu._compile.engine import ON_HOST, engine_device
 from torch_npu._compile.graphs import (
@@ -59,6 +59,7 @@ def _install() -> None:
         _dynamo.register_inductor_npu()
         # With config patches, compile_fx calls itself again under them.
         if not (args[0] if args else kwargs.get("config_patches")):
+            expert_layers.fuse(model_)
             inner_compile = functools.partial(_compile, inner_compile)
         return compile_fx(model_, example_inputs_, inner_compile, *args, **kwargs)
 

@@ -4,6 +4,14 @@
 
 #include "ops/core/kernel.cuh"
 
+// Hopper's asynchronous matrix products exist only on sm_90a: guard a kernel's body with this, and
+// ask runs_wgmma() first.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define ANYNPU_HAS_WGMMA 1
+#else
+#define ANYNPU_HAS_WGMMA 0
+#endif
+
 // Launching grids, and what their warps have in common.
 namespace anynpu::ops {
 
@@ -20,6 +28,22 @@ constexpr bool aligned_to(uintptr_t bytes, Values... values) {
 
 // Whether the current GPU runs the code that was compiled with Hopper's instructions.
 bool runs_sm90();
+// Likewise with ANYNPU_HAS_WGMMA.
+bool runs_wgmma();
+
+// Of the current GPU.
+int device_attribute(cudaDeviceAttr attribute);
+
+// This also gives the thread the CUDA context that tensor maps need.
+template <class... Parameters>
+void allow_shared_bytes(void (*kernel)(Parameters...), size_t bytes) {
+  cuda::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                   static_cast<int>(bytes)),
+              "cudaFuncSetAttribute");
+}
+
+// Sets the counter from which the next grid's blocks take their jobs.
+void start_counter(int32_t* counter, int32_t value, cudaStream_t stream);
 
 struct Grid {
   int64_t blocks;

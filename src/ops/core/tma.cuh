@@ -76,9 +76,9 @@ struct Ring {
 
   static __device__ uint32_t stage(uint32_t turn) { return turn % kStages; }
 
-  __device__ void init(int consumer_warps) {
+  __device__ void init(int consumer_warps, int producers = 1) {
     for (int i = 0; i < kStages; ++i) {
-      full[i].init(1);
+      full[i].init(producers);
       empty[i].init(consumer_warps);
     }
   }
@@ -97,6 +97,16 @@ struct Ring {
   }
 };
 
+// By one thread. `done` must expect the bytes, and the map be a __grid_constant__.
+__device__ inline void load_panel(uint32_t target, const CUtensorMap& map, int column, int row,
+                                  int axis2, int axis3, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(target),
+      "l"(&map), "r"(column), "r"(row), "r"(axis2), "r"(axis3), "r"(done.address())
+      : "memory");
+}
+
 template <int kRows, int kColumns>
 struct alignas(kPanelAlignment) SharedTile {
   static constexpr int kPanels = kColumns / kPanelColumns;
@@ -104,17 +114,13 @@ struct alignas(kPanelAlignment) SharedTile {
 
   uint4 pieces[kPanels][kRows][kPanelRowBytes / sizeof(uint4)];
 
-  // By one thread, which thereby arrives at `done`. The map must be a __grid_constant__.
+  // By one thread, which thereby arrives at `done`.
   __device__ void load(const CUtensorMap& map, int row, int axis2, int axis3, Barrier& done) {
     done.arrive_expecting(sizeof(pieces));
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      asm volatile(
-          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
-          "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(pieces[panel])),
-          "l"(&map), "r"(panel * kPanelColumns), "r"(row), "r"(axis2), "r"(axis3),
-          "r"(done.address())
-          : "memory");
+      load_panel(shared_address(pieces[panel]), map, panel * kPanelColumns, row, axis2, axis3,
+                 done);
     }
   }
 

@@ -6,14 +6,7 @@
 #include "ops/core/half.h"
 #include "ops/core/tma.cuh"
 
-// Hopper's asynchronous matrix products, which a warpgroup of four warps issues together. They
-// exist only on sm_90a: guard a kernel's body with ANYNPU_HAS_WGMMA, and ask runs_wgmma() first.
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#define ANYNPU_HAS_WGMMA 1
-#else
-#define ANYNPU_HAS_WGMMA 0
-#endif
-
+// Hopper's asynchronous matrix products, which a warpgroup of four warps issues together.
 namespace anynpu::ops::hopper {
 
 inline constexpr int kGroupWarps = 4;
@@ -21,9 +14,6 @@ inline constexpr int kGroupThreads = kGroupWarps * kWarpSize;
 inline constexpr int kWarpRows = 16;
 inline constexpr int kGroupRows = kGroupWarps * kWarpRows;
 inline constexpr int kStepDepth = 16;  // What one instruction takes of the inner dimension.
-
-// Whether the current GPU runs the code that was compiled with ANYNPU_HAS_WGMMA.
-bool runs_wgmma();
 
 // Lane 0's value. The compiler can then keep it, and what follows from it, in uniform registers.
 __device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
@@ -107,22 +97,37 @@ struct RegisterTile {
   }
 };
 
-namespace detail {
+// Four matrices of 8 by 8 16-bit values, transposed on the way. Each lane names one row in memory.
+__device__ inline void load_transposed(uint32_t (&to)[4], uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row)
+               : "memory");
+}
+__device__ inline void store_transposed(void* row, uint4 from) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(row)),
+               "r"(from.x), "r"(from.y), "r"(from.z), "r"(from.w)
+               : "memory");
+}
 
-// Where an operand lies in a SharedTile. Addresses and distances count 16 bytes.
+// Where an operand's panels lie in shared memory. Addresses and distances count 16 bytes.
 struct Descriptor {
   uint32_t start_and_panel_distance;
 
+  __device__ Descriptor(uint32_t address, int panel_bytes)
+      : start_and_panel_distance(address % (1 << 18) / 16 | panel_bytes / 16 << 16) {}
   template <int kRows, int kColumns>
   __device__ explicit Descriptor(const SharedTile<kRows, kColumns>& tile)
-      : start_and_panel_distance(shared_address(&tile) % (1 << 18) / 16 | tile.kPanelBytes / 16
-                                                                              << 16) {}
+      : Descriptor(shared_address(&tile), tile.kPanelBytes) {}
 
   __device__ uint64_t at(int bytes) const {
     constexpr uint64_t kEightRows = 8 * kPanelRowBytes / 16, kSwizzle128 = 1;
     return kSwizzle128 << 62 | kEightRows << 32 | (start_and_panel_distance + bytes / 16);
   }
 };
+
+namespace detail {
 
 // The bytes before a step's columns, in a tile of kRows rows.
 template <int kRows>
@@ -221,7 +226,7 @@ __device__ __forceinline__ void start_product_transposed(Accumulator<kColumns>& 
                                                          const SharedTile<kRows, kDepth>& a,
                                                          int first_row,
                                                          const SharedTile<kColumns, kDepth>& b) {
-  detail::Descriptor left(a);
+  Descriptor left(a);
   left.start_and_panel_distance += first_row * (kPanelRowBytes / 16);
   detail::start_transposed<T>(
       out, [&](int step) { return left.at(detail::columns_of_step<kRows>(step)); }, b);
@@ -233,7 +238,7 @@ __device__ __forceinline__ void start_adding_product(Accumulator<kColumns>& out,
                                                      RegisterTile<kDepth>& a,
                                                      const SharedTile<kDepth, kColumns>& b) {
   constexpr int kWidth = kColumns % 128 == 0 ? 128 : 64;
-  const detail::Descriptor right(b);
+  const Descriptor right(b);
   a.pin();
   out.pin();
   detail::open_product();

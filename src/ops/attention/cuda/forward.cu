@@ -41,26 +41,10 @@ __global__ void __launch_bounds__(kThreads, 1)
 #endif
 }
 
-__global__ void reset(int32_t* counter) {
-  await_earlier_kernels();
-  admit_next_kernel();
-  *counter = 0;
-}
-
-int device_attribute(cudaDeviceAttr attribute) {
-  int device = 0, value = 0;
-  cuda::check(cudaGetDevice(&device), "cudaGetDevice");
-  cuda::check(cudaDeviceGetAttribute(&value, attribute, device), "cudaDeviceGetAttribute");
-  return value;
-}
-
 template <class T, class Shape>
 void launch_tiled(const AttentionForward& attention, cudaStream_t stream) {
   constexpr size_t kSharedBytes = sizeof(Shared<Shape>);
-  // This also gives the thread the CUDA context that tensor maps need.
-  cuda::check(cudaFuncSetAttribute(attend<T, Shape>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                   kSharedBytes),
-              "cudaFuncSetAttribute");
+  allow_shared_bytes(attend<T, Shape>, kSharedBytes);
   const auto map = [&](const AttentionForward::Heads& x, int rows) {
     return hopper::panel_map(x.data, {x.size, x.tokens, x.heads, attention.items},
                              {x.token_stride, x.head_stride, x.item_stride}, rows);
@@ -78,7 +62,7 @@ void launch_tiled(const AttentionForward& attention, cudaStream_t stream) {
   }
 
   const int blocks = std::min(parameters.jobs, device_attribute(cudaDevAttrMultiProcessorCount));
-  if (parameters.jobs > blocks) launch_grid(reset, {1, 1}, stream, attention.counter);
+  if (parameters.jobs > blocks) start_counter(attention.counter, 0, stream);
   launch_grid(attend<T, Shape>, {blocks, kThreads, kSharedBytes}, stream, parameters);
 }
 
@@ -98,9 +82,7 @@ void launch(const AttentionForward& attention, cudaStream_t stream) {
   launch_typed<BFloat16>(attention, stream);
 }
 
-void answer(const AttentionProbe& probe, cudaStream_t /*stream*/) {
-  *probe.answer = hopper::runs_wgmma();
-}
+void answer(const AttentionProbe& probe, cudaStream_t /*stream*/) { *probe.answer = runs_wgmma(); }
 
 ANYNPU_CUDA_KERNEL(AttentionForward, launch);
 ANYNPU_CUDA_KERNEL(AttentionProbe, answer);

@@ -1,4 +1,5 @@
 #include "ops/core/for_each.cuh"
+#include "ops/moe/kernels/experts.h"
 #include "ops/moe/kernels/indices.h"
 #include "ops/moe/kernels/map_indices.h"
 #include "ops/moe/kernels/routing_indices.h"
@@ -6,6 +7,8 @@
 namespace anynpu::ops::moe {
 
 ANYNPU_CUDA_KERNEL(CountBelow, launch_for_each<CountBelow>);
+ANYNPU_CUDA_KERNEL(DescribeRows, launch_for_each<DescribeRows>);
+ANYNPU_CUDA_KERNEL(SumParts, launch_for_each<SumParts>);
 ANYNPU_CUDA_KERNEL(Fill, launch_for_each<Fill>);
 ANYNPU_CUDA_KERNEL(MoveValues, launch_for_each<MoveValues>);
 ANYNPU_CUDA_KERNEL(ReadMap, launch_for_each<ReadMap>);

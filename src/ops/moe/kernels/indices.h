@@ -17,8 +17,8 @@ ANYNPU_HOST_DEVICE inline bool within(int64_t index, int64_t count) {
 }
 
 // How many of the ascending values are below `bound`. Unsorted values give some count up to `size`.
-template <class T>
-ANYNPU_HOST_DEVICE int64_t count_below(const T* values, int64_t size, int64_t bound) {
+template <class Values>
+ANYNPU_HOST_DEVICE int64_t count_below(const Values& values, int64_t size, int64_t bound) {
   int64_t low = 0;
   while (low < size) {
     const int64_t middle = low + (size - low) / 2;

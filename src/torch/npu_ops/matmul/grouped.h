@@ -32,8 +32,8 @@ inline void check_rows(const ops::Call& call, const Group& group, Size rows) {
              " rows, but its x has ", rows);
 }
 
-// On the GPU, bfloat16 goes through PyTorch's grouped GEMM and the group sizes stay on the device.
-// Everything else reads them and multiplies group by group.
+// The group sizes stay on the device if our own kernel takes the call, as on Hopper, or else
+// PyTorch's grouped GEMM, for bfloat16. Everything else reads them and multiplies group by group.
 Tensors multiply_groups(Op& op, const GroupedProduct& product);
 
 }  // namespace anynpu::backend::matmul

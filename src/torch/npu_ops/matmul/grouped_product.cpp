@@ -5,20 +5,15 @@
 
 #include "ops/matmul/groups.h"
 #include "torch/graph/graph.h"
+#include "torch/npu_ops/matmul/gpu_product.h"
 #include "torch/npu_ops/matmul/grouped.h"
 #include "torch/npu_ops/quant/arithmetic.h"
 
 namespace anynpu::backend::matmul {
 namespace {
 
-// With rows that are contiguous and aligned to 16 bytes, as the grouped GEMM needs.
-Tensor with_aligned_rows(const Tensor& matrix) {
-  const auto is_whole = [](int64_t stride) { return stride % 8 == 0; };
-  const bool ready = matrix.stride(-1) == 1 && matrix.stride(-2) >= matrix.size(-1) &&
-                     std::ranges::all_of(matrix.strides().slice(0, matrix.dim() - 1), is_whole) &&
-                     reinterpret_cast<uintptr_t>(matrix.const_data_ptr()) % 16 == 0;
-  return ready ? matrix : matrix.clone(c10::MemoryFormat::Contiguous);
-}
+// From so many rows in the mean group on, PyTorch's grouped GEMM is faster than our kernel.
+constexpr int64_t kLongGroupRows = 1536;
 
 struct Multiplier : GroupedProduct {
   bool along_k() const { return split == Split::kAlongK; }
@@ -34,12 +29,45 @@ struct Multiplier : GroupedProduct {
                      : x[0].new_empty({x[0].size(0), outputs()}, to_scalar_type(result));
   }
 
+  bool is_one_call() const {
+    return single_result && !by_pairs && group_list.present() &&
+           list_type != GroupListType::kPairs && (stacked() || along_k()) && group_count > 0;
+  }
+
+  bool fits_own_kernel(const Op& op) const {
+    const Layer& layer = layers[0];
+    if (!is_one_call() || layer.weight.scalar_type() != x[0].scalar_type()) return false;
+    if (fits_grouped_gemm() && !layer.bias.defined() &&
+        split_length() >= kLongGroupRows * group_count) {
+      return false;
+    }
+    if (along_k()) {
+      return fits_gpu_outer_product(op, x[0].scalar_type(), split_length(), x[0].size(0),
+                                    outputs());
+    }
+    // An int64 scale may hold an offset.
+    return (result == kFloat16 || result == kBFloat16) && act_type == 0 &&
+           !layer.offset.defined() && (!layer.scale.defined() || layer.scale.is_floating_point()) &&
+           fits_gpu_product(op, split_length(), layer.weight);
+  }
+
+  Tensor by_own_kernel(Op& op, const Tensor& ends) const {
+    const Layer& layer = layers[0];
+    const Tensor y = empty_result();
+    if (along_k()) {
+      gpu_outer_product(op, {x[0].t()}, {layer.weight}, ends, y);
+    } else {
+      gpu_product(op, {x[0]}, layer.weight, ends, y,
+                  with_factors(op, layer.scale, token_scales.empty() ? Tensor() : token_scales[0],
+                               layer.bias));
+    }
+    return y;
+  }
+
   bool fits_grouped_gemm() const {
     const int64_t inner = x[0].size(along_k() ? 0 : 1);
-    return x[0].scalar_type() == at::kBFloat16 && single_result && !by_pairs &&
-           group_list.present() && list_type != GroupListType::kPairs && (stacked() || along_k()) &&
-           0 < group_count && group_count < kMaxGroups && x[0].numel() > 0 && outputs() > 0 &&
-           inner % 8 == 0 && outputs() % 8 == 0 &&
+    return x[0].scalar_type() == at::kBFloat16 && is_one_call() && group_count < kMaxGroups &&
+           x[0].numel() > 0 && outputs() > 0 && inner % 8 == 0 && outputs() % 8 == 0 &&
            std::max({inner, split_length(), outputs()}) <= INT32_MAX;
   }
 
@@ -130,9 +158,11 @@ struct Multiplier : GroupedProduct {
 
 Tensors multiply_groups(Op& op, const GroupedProduct& product) {
   const Multiplier multiplier{product};
-  if (!op.on_host() && multiplier.fits_grouped_gemm()) {
+  const bool has_own_kernel = multiplier.fits_own_kernel(op);
+  if (has_own_kernel || (!op.on_host() && multiplier.fits_grouped_gemm())) {
     const Tensor ends =
         group_ends(op, product.group_list, product.list_type, multiplier.split_length());
+    if (has_own_kernel) return {multiplier.by_own_kernel(op, ends)};
     return {multiplier.along_k() ? multiplier.along_k_at_once(op, ends)
                                  : multiplier.rows_at_once(op, ends)};
   }

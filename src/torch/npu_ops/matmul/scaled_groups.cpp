@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "torch/npu_ops/matmul/gpu_product.h"
 #include "torch/npu_ops/quant/arithmetic.h"
 #include "torch/npu_ops/quant/options.h"
 
@@ -151,6 +152,30 @@ void ScaledGroups::add_codes(Op& op, GroupedProduct& product, const Tensor& ends
   }
 }
 
+Tensor ScaledGroups::multiply_float8(Op& op, DType result) const {
+  const auto is_plain = [](const Coded& side) {
+    return side.dtype() == kFloat8E4M3 && !side.has_blocks();
+  };
+  if (given_.along_k || x_scale_by_group_ || !coded_x_ || !is_plain(*coded_x_) ||
+      !is_plain(coded_weights_[0]) || given_.weights[0].rank() != 3 ||
+      given_.scales[0].rank() == 1 || (result != kFloat16 && result != kBFloat16)) {
+    return {};
+  }
+  const Tensor weight = given_.weights[0]->view(at::kFloat8_e4m3fn);
+  const int64_t rows = shape_[0];
+  if (!fits_gpu_product(op, rows, weight)) return {};
+  const auto spread = [](const Tensor& scale, c10::IntArrayRef shape) {
+    return scale.defined() ? scale.expand(shape) : scale;
+  };
+  const Tensor y = weight.new_empty(plain(shape_), to_scalar_type(result));
+  gpu_product(
+      op, {given_.x->view(at::kFloat8_e4m3fn)}, weight,
+      group_ends(op, given_.group_list, given_.list_type, rows), y,
+      with_factors(op, spread(coded_weights_[0].outer_scale(), {weight.size(0), 1, y.size(1)}),
+                   spread(coded_x_->outer_scale(), {rows, 1}), *given_.biases[0]));
+  return y;
+}
+
 Tensor ScaledGroups::multiply(Op& op, DType result) const {
   using Split = GroupedProduct::Split;
   GroupedProduct product{.split = given_.along_k ? Split::kAlongK : Split::kRows,
@@ -164,6 +189,7 @@ Tensor ScaledGroups::multiply(Op& op, DType result) const {
     Tensor y = multiply_groups(op, product)[0];
     return x_scale.present() ? y.mul_(x_scale->unsqueeze(1)) : y;
   }
+  if (Tensor y = multiply_float8(op, result); y.defined()) return y;
   const bool needs_ends = given_.along_k || x_scale_by_group_;
   const Tensor ends = needs_ends ? group_ends(op, given_.group_list, given_.list_type,
                                               given_.along_k ? coded_x_->depth() : shape_[0])

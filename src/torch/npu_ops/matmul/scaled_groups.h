@@ -48,6 +48,8 @@ class ScaledGroups {
   void set_scale(Op& op, Coded& side, In scale, DType dtype) const;
   void add_integers(GroupedProduct& product) const;
   void add_codes(Op& op, GroupedProduct& product, const Tensor& ends, DType result) const;
+  // Undefined unless our own kernel takes the float8 values as they are.
+  Tensor multiply_float8(Op& op, DType result) const;
 
   Given given_;
   Size groups_;

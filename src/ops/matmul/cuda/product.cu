@@ -1,0 +1,48 @@
+#include "ops/core/grid.cuh"
+#include "ops/matmul/product.h"
+
+#if ANYNPU_HAS_CUTLASS
+#include "ops/matmul/cuda/launch.cuh"
+#endif
+
+namespace anynpu::ops::product {
+namespace {
+
+void answer(const GroupedKernelsProbe& probe, cudaStream_t /*stream*/) {
+  *probe.answer = ANYNPU_HAS_CUTLASS && runs_wgmma();
+}
+
+ANYNPU_CUDA_KERNEL(GroupedKernelsProbe, answer);
+
+#if ANYNPU_HAS_CUTLASS
+
+template <class Product>
+void launch_halves(const Product& product, bool together, cudaStream_t stream) {
+  const auto launch = [&]<class T> {
+    if (together) return launch_as<Halves<T>, true>(product, stream);
+    launch_as<Halves<T>, false>(product, stream);
+  };
+  if (product.dtype == DType::kFloat16) return launch.template operator()<Float16>();
+  launch.template operator()<BFloat16>();
+}
+
+void launch_matmul(const GroupedMatmul& product, cudaStream_t stream) {
+  if (product.dtype == DType::kInt8) return launch_as<Int8s, true>(product, stream);
+  if (product.dtype == DType::kFloat8E4M3) return launch_as<Float8s, true>(product, stream);
+  // Taking turns hides the epilogue. Working together spares the producer, and the L2 cache.
+  const bool together = product.epilogue != GroupedMatmul::Epilogue::kSwiGluGrad &&
+                        (product.x.picked != nullptr || product.inputs > 2048);
+  launch_halves(product, together, stream);
+}
+
+void launch_outer(const GroupedOuterProduct& product, cudaStream_t stream) {
+  launch_halves(product, product.left.picked != nullptr || product.right.picked != nullptr, stream);
+}
+
+ANYNPU_CUDA_KERNEL(GroupedMatmul, launch_matmul);
+ANYNPU_CUDA_KERNEL(GroupedOuterProduct, launch_outer);
+
+#endif
+
+}  // namespace
+}  // namespace anynpu::ops::product

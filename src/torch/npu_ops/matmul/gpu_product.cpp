@@ -1,0 +1,109 @@
+#include "torch/npu_ops/matmul/gpu_product.h"
+
+#include <algorithm>
+
+namespace anynpu::backend::matmul {
+namespace {
+
+constexpr int64_t kRowAlignment = 16;
+// The kernels count rows, tiles and the bytes of a row in 32 bits.
+constexpr int64_t kMaxGpuRows = INT32_MAX - 1024;
+constexpr int64_t kMaxGpuWidth = int64_t{1} << 24;
+
+bool is_row_width(int64_t width, int64_t element_bytes) {
+  return width > 0 && width <= kMaxGpuWidth && width * element_bytes % kRowAlignment == 0;
+}
+
+int64_t byte_stride(const Tensor& tensor, int64_t axis) {
+  return tensor.stride(axis) * tensor.element_size();
+}
+
+// The call keeps the tensor, and the sanitizer learns of it.
+void* held(TorchCall& call, const Tensor& tensor) {
+  return call.strided(call.describe("an operand", tensor), 1).tensor.data;
+}
+
+ops::PickedRows picked_rows(TorchCall& call, const Rows& rows) {
+  const Tensor matrix = with_aligned_rows(rows.matrix);
+  return {held(call, matrix), byte_stride(matrix, 0),
+          call.dense("the rows", rows.picked).as<int32_t>()};
+}
+
+ops::RowGroups row_groups(TorchCall& call, const Tensor& ends, int64_t rows) {
+  return {call.dense("the groups", ends).as<int32_t>(), static_cast<int32_t>(ends.numel()),
+          static_cast<int32_t>(rows)};
+}
+
+}  // namespace
+
+bool fits_gpu_product(const TorchCall& call, int64_t rows, const Tensor& weight) {
+  const c10::ScalarType dtype = weight.scalar_type();
+  const int64_t bytes = weight.element_size();
+  return (dtype == at::kHalf || dtype == at::kBFloat16 || dtype == at::kChar ||
+          dtype == at::kFloat8_e4m3fn) &&
+         rows > 0 && rows <= kMaxGpuRows && weight.size(0) > 0 &&
+         is_row_width(weight.size(1), bytes) && is_row_width(weight.size(2), bytes) &&
+         ops::has_grouped_kernels(call.stream());
+}
+
+bool fits_gpu_outer_product(const TorchCall& call, c10::ScalarType dtype, int64_t rows,
+                            int64_t left_width, int64_t right_width) {
+  return (dtype == at::kHalf || dtype == at::kBFloat16) && rows > 0 && rows <= kMaxGpuRows &&
+         is_row_width(left_width, 2) && is_row_width(right_width, 2) &&
+         ops::has_grouped_kernels(call.stream());
+}
+
+Tensor with_aligned_rows(const Tensor& matrix) {
+  bool ready = matrix.stride(-1) == 1 && matrix.stride(-2) >= matrix.size(-1) &&
+               byte_stride(matrix, -2) <= UINT32_MAX &&
+               reinterpret_cast<uintptr_t>(matrix.const_data_ptr()) % kRowAlignment == 0;
+  for (int64_t axis = 0; axis < matrix.dim() - 1; ++axis) {
+    ready = ready && matrix.stride(axis) > 0 && byte_stride(matrix, axis) % kRowAlignment == 0;
+  }
+  return ready ? matrix : matrix.new_empty(matrix.sizes()).copy_(matrix);
+}
+
+ops::GroupedMatmul with_factors(TorchCall& call, const Tensor& scale, const Tensor& row_scale,
+                                const Tensor& bias) {
+  const ops::Tensor scales = call.dense("scale", scale), biases = call.dense("bias", bias);
+  const bool is_sum = biases.dtype == kInt32;
+  return {.sum_bias = is_sum ? biases.as<int32_t>() : nullptr,
+          .scale = {scales.data, scales.dtype},
+          .row_scale = call.dense("the scale of rows", row_scale).as<float>(),
+          .bias = {is_sum ? nullptr : biases.data, biases.dtype}};
+}
+
+void gpu_product(TorchCall& call, const Rows& x, const Tensor& weight, const Tensor& ends,
+                 const Tensor& y, ops::GroupedMatmul product) {
+  product.transposed = weight.stride(2) != 1;
+  const Tensor lying = with_aligned_rows(product.transposed ? weight.mT() : weight);
+  product.dtype = to_dtype(weight.scalar_type());
+  product.result = to_dtype(y.scalar_type());
+  product.groups = row_groups(call, ends, x.count());
+  product.inputs = static_cast<int32_t>(weight.size(1));
+  product.outputs = static_cast<int32_t>(y.size(1));
+  product.x = picked_rows(call, x);
+  product.weight = held(call, lying);
+  product.weight_stride = byte_stride(lying, 1);
+  product.group_stride = byte_stride(lying, 0);
+  product.y = held(call, y);
+  ops::launch_product(call, call.stream(), product);
+}
+
+void gpu_outer_product(TorchCall& call, const Rows& left, const Rows& right, const Tensor& ends,
+                       const Tensor& y) {
+  const bool swaps = !y.is_contiguous();
+  const Rows& first = swaps ? right : left;
+  const Rows& second = swaps ? left : right;
+  ops::launch_product(
+      call, call.stream(),
+      ops::GroupedOuterProduct{.dtype = to_dtype(y.scalar_type()),
+                               .groups = row_groups(call, ends, left.count()),
+                               .left = picked_rows(call, first),
+                               .right = picked_rows(call, second),
+                               .left_width = static_cast<int32_t>(first.matrix.size(1)),
+                               .right_width = static_cast<int32_t>(second.matrix.size(1)),
+                               .y = held(call, swaps ? y.mT() : y)});
+}
+
+}  // namespace anynpu::backend::matmul

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "ops/matmul/product.h"
+#include "torch/npu_ops/core/op.h"
+
+// PyTorch's tensors as the operands of our own grouped products.
+namespace anynpu::backend::matmul {
+
+// Whether they run here, for rows of `rows` and a [groups, K, N] weight like this one.
+bool fits_gpu_product(const TorchCall& call, int64_t rows, const Tensor& weight);
+// Likewise for a [left_width, right_width] result of this dtype for each group.
+bool fits_gpu_outer_product(const TorchCall& call, c10::ScalarType dtype, int64_t rows,
+                            int64_t left_width, int64_t right_width);
+
+// With rows that are contiguous and aligned to 16 bytes.
+Tensor with_aligned_rows(const Tensor& matrix);
+
+// A matrix, or those of its rows that the int32 `picked` names.
+struct Rows {
+  Tensor matrix;
+  Tensor picked;
+
+  int64_t count() const { return picked.defined() ? picked.size(0) : matrix.size(0); }
+};
+
+// Each may be undefined: floats of [groups, N], a float32 for each row, and floats or int32 of
+// [groups, N].
+ops::GroupedMatmul with_factors(TorchCall& call, const Tensor& scale, const Tensor& row_scale,
+                                const Tensor& bias);
+
+// Completes `product` from the operands and launches it. Its other pointers must be those of
+// tensors that the call holds. `ends` are int32.
+void gpu_product(TorchCall& call, const Rows& x, const Tensor& weight, const Tensor& ends,
+                 const Tensor& y, ops::GroupedMatmul product = {});
+
+// y[group] = left^T @ right. `y` may be contiguous or transposed.
+void gpu_outer_product(TorchCall& call, const Rows& left, const Rows& right, const Tensor& ends,
+                       const Tensor& y);
+
+}  // namespace anynpu::backend::matmul
