@@ -1,5 +1,4 @@
 import itertools
-import math
 
 import pytest
 import torch
@@ -7,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torch_npu
+from attention.batches import BLOCK, SCALE, call, expected_by_item, operands, packed, paged
 from attention.reference import (
-    LARGEST,
     arranged,
     assert_close,
     band,
@@ -19,60 +18,12 @@ from attention.reference import (
     windows,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*chip rule .*attention")
+
 HALF = torch.float16
-SCALE = 0.25
 HEADS = {"num_heads": 4, "num_key_value_heads": 2}
-BLOCK = 4
 score = torch_npu.npu_fused_infer_attention_score
 score_v2 = torch_npu.npu_fused_infer_attention_score_v2
-
-
-def operands(rows=5, keys=12, items=3, size=32, value_size=16, dtype=HALF):
-    return [
-        randn(items, 4, rows, size, dtype=dtype),
-        randn(items, 2, keys, size, dtype=dtype),
-        randn(items, 2, keys, value_size, dtype=dtype),
-    ]
-
-
-def call(op, *tensors, **options):
-    return op(*map(on_npu, tensors), **{name: on_npu(value) for name, value in options.items()})
-
-
-def expected_by_item(tensors, rows, keys, hidden=lambda item, r, k: None):
-    """The padded output and logsumexp, where each item has its own lengths."""
-    query, key, value = tensors
-    out = torch.zeros(*query.shape[:3], value.shape[3], dtype=torch.float64)
-    lse = torch.full((*query.shape[:3], 1), math.inf, dtype=torch.float64)
-    for item, (r, k) in enumerate(zip(rows, keys, strict=True)):
-        operands = query[item, :, :r], key[item, :, :k], value[item, :, :k]
-        out[item, :, :r], maxima, sums = reference(*operands, SCALE, hidden(item, r, k))
-        lse[item, :, :r] = torch.where(sums == LARGEST, math.inf, maxima + sums.log())
-    return out, lse
-
-
-def packed(padded, lengths):
-    return torch.cat([x[:, :length] for x, length in zip(padded, lengths, strict=True)], 1)[None]
-
-
-def paged(tensors, lengths, form="flat"):
-    """A table and caches whose blocks are shuffled, with NaN wherever there is no token."""
-    items, _, tokens, _ = tensors[0].shape
-    table = torch.randperm(items * tokens // BLOCK).view(items, -1)
-    unused = torch.arange(tokens) >= torch.tensor(lengths)[:, None]
-    caches = []
-    for heads in tensors:
-        junk = math.nan if heads.is_floating_point() else 127
-        rows = heads.transpose(1, 2).masked_fill(unused[..., None, None], junk)
-        cache = rows.reshape(-1, BLOCK, *rows.shape[2:])[table.flatten().argsort()]
-        forms = {
-            "atb": cache,
-            "flat": cache.flatten(2),
-            "heads": cache.transpose(1, 2),
-            "tiled": cache.unflatten(3, (-1, 16)).permute(0, 2, 3, 1, 4),
-        }
-        caches.append(forms[form].contiguous())
-    return table.int().masked_fill(unused[:, ::BLOCK], -1), *caches
 
 
 def check(results, expected, layout, dtype=HALF):
@@ -364,7 +315,7 @@ def test_paged_attention(keys):
         torch_npu._npu_paged_attention.default, paged_arguments(tensors, [12] * 3)
     )
     arguments[-2] = arguments[-2].npu()
-    with pytest.raises(RuntimeError, match="context_lens must be a 1-D int32 tensor on the CPU"):
+    with pytest.raises(RuntimeError, match="context_lens must be an int32 tensor on the CPU"):
         torch_npu._npu_paged_attention(*arguments)
 
 

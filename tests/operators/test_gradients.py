@@ -102,7 +102,7 @@ def test_a_write_to_a_saved_tensor_makes_backward_raise(example, inference):
     for name in example.record.writes:
         arguments = example.on("npu")
         saved = tensors_in(arguments[name])[0]
-        loss = (torch.ones_like(saved, requires_grad=True) * saved).sum()
+        loss = (torch.ones_like(saved, dtype=torch.float32, requires_grad=True) * saved).sum()
         with torch.inference_mode(inference):
             example.record.op(**arguments)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):

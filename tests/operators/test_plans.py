@@ -28,7 +28,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 # What a plan cannot know: the values in a tensor, and how much memory is left.
 DATA = re.compile(
     r"must (be -1|be within|name one|hold (one of|sizes|values|ascending)|give|stay|add up)"
-    r"|must be (sorted|from -?[01] to below)|group_list (runs|gives|names)"
+    r"|must be (sorted|from -?[01] to below)|group_list (runs|gives|names)|set above its diagonal"
     r"|seq_len must not be negative|a sequence must have|with S at least|out of memory"
 )
 
@@ -111,6 +111,10 @@ def as_function(example, tokens):
     return function, [leaves[i] for i in places]
 
 
+def loss_of(results):
+    return next(result for result in results if result.requires_grad).sum()
+
+
 def numbers_in(example, tokens):
     return [leaf for leaf in tree_leaves(example.on_cpu(tokens)) if not torch.is_tensor(leaf)]
 
@@ -125,7 +129,7 @@ def test_one_trace_serves_any_number_of_tokens(example):
         results = function(*tensors)
         learned = [tensor for tensor in tensors if tensor.requires_grad]
         return results, learned and torch.autograd.grad(
-            results[0].sum(), learned, allow_unused=True
+            loss_of(results), learned, allow_unused=True
         )
 
     graph = make_fx(step, tracing_mode="symbolic")(*tensors)
@@ -139,7 +143,7 @@ def test_aot_autograd_gives_the_same_results_writes_and_gradients(example):
         torch.manual_seed(0)
         results = wrap(function)(*tensors)
         learned = [tensor for tensor in tensors if tensor.requires_grad]
-        grads = learned and torch.autograd.grad(results[0].sum(), learned, materialize_grads=True)
+        grads = learned and torch.autograd.grad(loss_of(results), learned, materialize_grads=True)
         return results, tensors, grads
 
     assert_same(

@@ -1,5 +1,7 @@
 #include "torch/npu_ops/attention/arguments.h"
 
+#include <ATen/ops/cat.h>
+
 #include <cctype>
 
 #include "ops/attention/triangle.h"
@@ -15,23 +17,6 @@ constexpr int64_t kCompressedSize = 2048;
 // Programs write 65,535 or more for no window at all.
 bool narrows(const Named& named, std::string_view window, Size tokens) {
   return named.given(window) && named.integer(window) < 65535 && named.integer(window) < tokens - 1;
-}
-
-// Ascend does not read the mask. We read the corner that the scores would have.
-void check_triangle(Op& op, In mask, const Shape& scores) {
-  if (!applies(rules::kCompressedMask) || settings().rules != RuleMode::kEnforce) return;
-  constexpr int64_t kRun = ops::CheckTriangle::kRun;
-  const int64_t runs = (min(scores[3], kCompressedSize) + kRun - 1) / kRun;
-  const ops::Strided values = op.strided(mask, 1);
-  op.launch(ops::CheckTriangle{
-      .count = min(scores[2], kCompressedSize) * runs,
-      .runs = runs,
-      .mask = values.tensor.as<uint8_t>(),
-      .row_stride = values.strides[mask.rank() - 2],
-      .report = op.reporter(
-          "with sparse_mode 2, 3 or 4, atten_mask must be set above its diagonal and nowhere else, "
-          "which row {value} is not. Pass any other mask with sparse_mode 0 or 1 [chip rule "
-          "compressed-mask]")});
 }
 
 }  // namespace
@@ -95,17 +80,23 @@ std::string check_layout(const Op& op, std::initializer_list<std::string_view> a
 }
 
 void check_operands(const Op& op, const Shape& query, const Shape& key, const Shape& value) {
-  constexpr int64_t kMaxHeadSize = 768, kMaxHeads = 256, kMaxTokens = 1 << 20;
   op.check(query[0] == key[0] && query[3] == key[3] && key.before(3) == value.before(3),
            "query, key and value must agree in batch and head size, and the last two in heads "
            "and length; as [B, N, S, D] they are ",
            query, ", ", key, " and ", value);
   op.check(key[1] > 0 && query[1] % key[1] == 0,
            "the query's heads must be a multiple of the key's, got ", query[1], " and ", key[1]);
-  op.limit(rules::kAttentionSize,
-           value[3] <= query[3] && query[3] <= kMaxHeadSize && query[1] <= kMaxHeads &&
-               query[2] <= kMaxTokens,
-           "as [B, N, S, D], query is ", query, " and value is ", value);
+}
+
+Shape check_rope(const Op& op, In rope, const Shape& part, const Shape& whole) {
+  op.check(part.before(3) == whole.before(3), rope.name,
+           " must differ from its tensor in the head size alone, got shape ", rope.shape);
+  return whole.with_size(3, whole[3] + part[3]);
+}
+
+// With the heads inside the tokens, as most layouts have them.
+at::Tensor with_rope(const at::Tensor& heads, const at::Tensor& rope) {
+  return at::cat({heads.transpose(1, 2), rope.transpose(1, 2)}, 3).transpose(1, 2);
 }
 
 Lengths Lengths::from_ends(const Op& op, std::string_view argument, Sizes ends, Size tokens) {
@@ -121,6 +112,24 @@ Lengths Lengths::from_ends(const Op& op, std::string_view argument, Sizes ends, 
     lengths.values[i] = ends[i] - begin;
   }
   return lengths;
+}
+
+Lengths Lengths::within(const Op& op, std::string_view argument, Sizes lengths, Size tokens) {
+  op.check(!lengths.empty(), argument, " must not be empty");
+  Size sum = 0;
+  for (const Size length : lengths) {
+    op.check(length >= 0, argument, " must not be negative, got ", length);
+    op.check(length <= tokens - sum, argument, " must add up to at most the ", tokens,
+             " tokens, got ", length, " after ", sum);
+    sum = sum + length;
+  }
+  return {{lengths.begin(), lengths.end()}, std::ssize(lengths)};
+}
+
+Size Lengths::total() const {
+  Size sum = 0;
+  for (const Size value : values) sum = sum + value;
+  return values.size() == 1 ? sum * count : sum;
 }
 
 Size Lengths::longest() const {
@@ -150,6 +159,19 @@ std::vector<Sequence> packed_sequences(const std::vector<Range>& rows,
   sequences.reserve(rows.size());
   for (size_t i = 0; i < rows.size(); ++i) sequences.push_back({{0, 1}, rows[i], keys[i]});
   return sequences;
+}
+
+// Ascend does not read the mask. We read the corner that the scores would have.
+void check_triangle(Op& op, In mask, int64_t rows, int64_t columns, std::string_view rule) {
+  if (!applies(rules::kCompressedMask) || settings().rules != RuleMode::kEnforce) return;
+  constexpr int64_t kRun = ops::CheckTriangle::kRun;
+  const int64_t runs = min((columns + kRun - 1) / kRun, mask.shape[-1] / kRun);
+  const ops::Strided values = op.strided(mask, 1);
+  op.launch(ops::CheckTriangle{.count = min(rows, mask.shape[-2]) * runs,
+                               .runs = runs,
+                               .mask = values.tensor.as<uint8_t>(),
+                               .row_stride = values.strides[mask.rank() - 2],
+                               .report = op.reporter(rule)});
 }
 
 bool is_compressed(In mask) {
@@ -198,7 +220,13 @@ Masking::Masking(const Named& named, int64_t sparse_mode, const Shape& scores)
 void Masking::apply(Op& op, const Shape& scores, const Shape& shape, Problem& problem) const {
   problem.band = band;
   problem.band_ends_at_last_key = band_ends_at_last_key;
-  if (compressed) check_triangle(op, mask, scores);
+  if (compressed) {
+    check_triangle(
+        op, mask, scores[2], scores[3],
+        "with sparse_mode 2, 3 or 4, atten_mask must be set above its diagonal and nowhere else, "
+        "which row {value} is not. Pass any other mask with sparse_mode 0 or 1 [chip rule "
+        "compressed-mask]");
+  }
   if (by_score()) problem.hidden = mask->to(at::kBool).view(plain(shape));
 }
 

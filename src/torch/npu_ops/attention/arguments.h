@@ -66,8 +66,12 @@ class Layout {
 // input_layout in capitals, if it is one of these.
 std::string check_layout(const Op& op, std::initializer_list<std::string_view> allowed);
 
-// Checks that the query, the key and the value agree, and the limits on their sizes.
+// Checks that the query, the key and the value agree.
 void check_operands(const Op& op, const Shape& query, const Shape& key, const Shape& value);
+
+// MLA's rope parts are more channels for the scores. These take and give [B, N, S, D].
+Shape check_rope(const Op& op, In rope, const Shape& part, const Shape& whole);
+at::Tensor with_rope(const at::Tensor& heads, const at::Tensor& rope);
 
 // The tokens of each sequence.
 struct Lengths {
@@ -76,8 +80,11 @@ struct Lengths {
 
   // Of sequences that follow each other along `tokens`, from their cumulative ends.
   static Lengths from_ends(const Op& op, std::string_view argument, Sizes ends, Size tokens);
+  // The same from their lengths.
+  static Lengths within(const Op& op, std::string_view argument, Sizes lengths, Size tokens);
 
   Size operator[](int64_t sequence) const { return values[values.size() == 1 ? 0 : sequence]; }
+  Size total() const;
   Size longest() const;
   // With a `step`, each starts that far after the one before, and else where that ends.
   std::vector<Range> ranges(std::optional<int64_t> step = {}) const;
@@ -107,6 +114,8 @@ struct Masking {
 };
 
 bool is_compressed(In mask);
+// Reports, by the literal `rule`, a mask of bytes whose corner is not the upper triangle.
+void check_triangle(Op& op, In mask, int64_t rows, int64_t columns, std::string_view rule);
 
 // The body of the operators that size a workspace. Ours need none.
 void token_workspace(Op& op, Out workspace);

@@ -92,12 +92,12 @@ constexpr const char* kScoreV2Arguments =
     "dequant_scale_key_rope_dtype=None, int? out_dtype=None";
 constexpr const char* kIntoOut = ", Tensor? workspace=None, Tensor[] out) -> (Tensor, Tensor)";
 
-// Quantised queries, shared prefixes, left padding, and dtypes that PyTorch lacks.
+// Quantised queries outside MLA, shared prefixes, left padding, and dtypes that PyTorch lacks.
 constexpr std::string_view kScoreUnsupported =
     "dequant_scale1 quant_scale1 dequant_scale2 query_padding_size kv_padding_size "
     "key_shared_prefix value_shared_prefix actual_shared_prefix_len key_rope_antiquant_scale";
 constexpr std::string_view kScoreV2Unsupported =
-    "dequant_scale_query dequant_scale_key_rope quant_scale_p query_quant_mode query_dtype "
+    "dequant_scale_key_rope quant_scale_p query_dtype "
     "key_dtype value_dtype query_rope_dtype key_rope_dtype key_shared_prefix_dtype "
     "value_shared_prefix_dtype dequant_scale_query_dtype dequant_scale_key_dtype "
     "dequant_scale_value_dtype dequant_scale_key_rope_dtype";
@@ -138,14 +138,18 @@ const Operator kInferScoreOut({
 
 const Operator kInferScoreV2({
     .schema = {"npu_fused_infer_attention_score_v2", kScoreV2Arguments, ") -> (Tensor, Tensor)"},
-    .summary = "`npu_fused_infer_attention_score` under other names, with sinks.",
+    .summary = "`npu_fused_infer_attention_score` under other names, with sinks, and with 8-bit "
+               "queries for MLA.",
     .examples =
         "half(n, 1, 16), int8(8, 16, 16), int8(8, 16, 16), block_table=ints(8, n, 2), "
         "block_size=16, actual_seq_kvlen=[20], dequant_scale_key=half(16), "
         "dequant_scale_value=half(16)\n"
         "*(half(n, 4, 16) for _ in 'qkv'), atten_mask=half(4, 4) > 1, learnable_sink=half(1)\n"
         "*(half(n, 1, 16) for _ in 'qkv'), input_layout='TND', actual_seq_qlen=[n // 2, n], "
-        "actual_seq_kvlen=[n // 2, n], query_rope=half(n, 1, 8), key_rope=half(n, 1, 8)",
+        "actual_seq_kvlen=[n // 2, n], query_rope=half(n, 1, 8), key_rope=half(n, 1, 8)\n"
+        "*(int8(n, 1, 16) for _ in 'qkv'), query_rope=half(n, 1, 8), key_rope=half(n, 1, 8), "
+        "query_quant_mode=3, dequant_scale_query=full(n, 1, 1), dequant_scale_key=full(1), "
+        "dequant_scale_value=full(1)",
     .body = infer<kScoreV2>,
     .unsupported = kScoreV2Unsupported,
     .hints = "inner_precise",
@@ -186,6 +190,7 @@ const Operator kPromptAttention({
     .examples =
         "*(half(n, 4, 16) for _ in 'qkv'), atten_mask=half(4, 4) > 1, actual_seq_lengths=[3] * n",
     .body = infer_output<kPrompt>,
+    .chips = kAllFamilies & ~k950,
     .unsupported = "padding_mask deq_scale1 quant_scale1 deq_scale2",
 });
 
@@ -203,6 +208,7 @@ const Operator kIncreAttention({
                 "half(n, 1, 16), half(8, 16, 16), half(8, 16, 16), block_table=ints(8, n, 2), "
                 "block_size=16, actual_seq_lengths=[20] * n",
     .body = infer_output<kIncre>,
+    .chips = kAllFamilies & ~k950,
     .unsupported = "padding_mask dequant_scale1 quant_scale1 dequant_scale2 kv_padding_size",
     .hints = "inner_precise",
 });

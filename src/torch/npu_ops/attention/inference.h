@@ -24,7 +24,7 @@ class Inference {
   struct Operand {
     Arg tensor;
     Shape heads;  // [B, Nkv, S, D]; if it is paged, with the longest sequence.
-    // For int8: (tensor + offset) * scale.
+    // For 8 bits: (tensor + offset) * scale.
     Arg scale, offset;
     std::optional<int64_t> half;  // Its index, if the parameters serve both key and value.
     bool per_token = false;
@@ -33,13 +33,29 @@ class Inference {
   std::string check_layouts() const;
   Lengths check_lengths(std::string_view name, Size count, Size full) const;
   Lengths check_tokens(std::string_view name, Size tokens) const;
+  DType check_query() const;
   Shape check_heads(In tensor) const;
   Operand check_operand(std::string_view name, int64_t half) const;
   void check_channels(In values, const Shape& shape, const Shape& heads) const;
-  void check_rope();
+  void check_ropes();
+  void check_query_scale() const;
+  void check_padding() const;
   bool covers_scores(const Shape& shape) const;
   void check_masks();
 
+  // What the manuals rule out, and we compute.
+  void check_limits() const;
+  bool decodes() const { return !layout_.packed() && queries_[2] == 1; }
+  void limit_sizes() const;
+  void limit_packed_heads() const;
+  void limit_options() const;
+  void limit_pages() const;
+  void limit_ropes() const;
+  void limit_cache_scales() const;
+  void limit_output_scale() const;
+  void limit_old_chips() const;
+
+  Tensor query_heads() const;
   Tensor heads_of(const Operand& operand, const std::optional<Pages>& pages) const;
   void add_sequences(Problem& problem, const std::optional<Pages>& pages) const;
 
@@ -48,7 +64,8 @@ class Inference {
   Variant variant_;
   std::string layouts_;  // The input's and, after an underscore, the output's if it differs.
   Layout layout_;
-  Arg query_, query_rope_, table_, bias_, sink_, out_scale_, out_offset_;
+  Arg query_, query_rope_, query_scale_, table_, bias_, sink_, out_scale_, out_offset_;
+  DType dtype_;  // That of the computation.
   Operand key_, value_, key_rope_;
   Shape queries_, outputs_, scores_, mask_shape_;
   Size kv_heads_;

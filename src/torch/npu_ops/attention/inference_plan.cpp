@@ -1,5 +1,7 @@
 #include "torch/npu_ops/attention/inference.h"
 
+#include "runtime/rule_table.h"
+
 namespace anynpu::backend::attention {
 namespace {
 
@@ -22,25 +24,29 @@ Inference::Inference(Op& op, Variant variant, std::span<const Rename> renames)
       layout_(layouts_.substr(0, layouts_.find('_'))),
       query_(op.tensor("query")),
       query_rope_(op.tensor("query_rope")),
+      query_scale_(op.tensor("dequant_scale_query")),
       table_(op.tensor("block_table")),
       bias_(op.tensor("pse_shift")),
       sink_(op.tensor("learnable_sink")),
       out_scale_(named_.tensor("quant_scale2")),
       out_offset_(named_.tensor("quant_offset2")),
+      dtype_(check_query()),
       wants_logsumexp_(named_.given("softmax_lse_flag")) {
-  op.check_tensor(query_, kHalves);
   queries_ = layout_.check(op, query_, named_.integer("num_heads"));
   op.check(variant != Variant::kIncre || queries_[2] == 1,
            "query must have one token for each item, got shape ", query_.shape);
   const int64_t kv_heads = named_.integer("num_key_value_heads");
   op.check(kv_heads >= 0, "num_key_value_heads must not be negative, got ", kv_heads);
   kv_heads_ = kv_heads == 0 ? queries_[1] : Size(kv_heads);
-  op.check_tensor(op.tensor("key"), {query_.dtype, kInt8});
+  if (query_scale_.present()) {
+    op.check_tensor(op.tensor("key"), {query_.dtype});
+  } else {
+    op.check_tensor(op.tensor("key"), {dtype_, kInt8});
+  }
   op.check_tensor(op.tensor("value"), {op.tensor("key").dtype});
 
   // A single query token is always a real one.
-  rows_ = !layout_.packed() && queries_[2] == 1 ? Lengths{{1}, queries_[0]}
-                                                : check_tokens("actual_seq_lengths", queries_[2]);
+  rows_ = decodes() ? Lengths{{1}, queries_[0]} : check_tokens("actual_seq_lengths", queries_[2]);
   for (const Size length : named_.sizes("actual_seq_lengths")) {
     op.check(length >= 0, named_.name("actual_seq_lengths"), " must not be negative, got ", length);
   }
@@ -55,12 +61,14 @@ Inference::Inference(Op& op, Variant variant, std::span<const Rename> renames)
   check_operands(op, queries_, key_.heads, value_.heads);
   if (!table_.present()) keys_ = check_tokens("actual_seq_lengths_kv", key_.heads[2]);
   scores_ = check_scores(op, rows_, keys_, queries_[1]);
-  check_rope();
+  check_padding();
+  check_ropes();
+  check_query_scale();
   check_masks();
   op.check_optional(sink_, kFloats, {{queries_[1]}});
 
   outputs_ = queries_.with_size(3, value_.heads[3]);
-  const DType dtype = out_scale_.present() ? kInt8 : query_.dtype;
+  const DType dtype = out_scale_.present() ? kInt8 : dtype_;
   op.check_dtype_named("out_dtype", named_["out_dtype"].toOptional<int64_t>(), dtype, {dtype});
   op.unsupported(out_offset_.name, out_offset_.present() && !out_scale_.present(),
                  "without a scale");
@@ -68,10 +76,11 @@ Inference::Inference(Op& op, Variant variant, std::span<const Rename> renames)
     op.check_optional(*each, kFloats);
     check_channels(*each, each->shape, outputs_);
   }
+  check_limits();
 }
 
 void Inference::declare(Out out, Out logsumexp) const {
-  Op::result(out, out_scale_.present() ? kInt8 : query_.dtype,
+  Op::result(out, out_scale_.present() ? kInt8 : dtype_,
              Layout(layouts_.substr(layouts_.find('_') + 1)).shape_of(outputs_));
   Op::result(logsumexp, kFloat32,
              wants_logsumexp_
@@ -86,6 +95,17 @@ std::string Inference::check_layouts() const {
   return check_layout(
       op_, {"BSH", "BSND", "BNSD", "TND", "NTD", "NSD", "BNSD_BSND", "BSH_BNSD", "BSND_BNSD",
             "BSH_NBSD", "BSND_NBSD", "BNSD_NBSD", "TND_NTD", "NTD_TND"});
+}
+
+DType Inference::check_query() const {
+  if (!query_scale_.present()) {
+    op_.check_tensor(query_, kHalves);
+    return query_.dtype;
+  }
+  op_.check_tensor(query_, {kInt8, kFloat8E4M3});
+  op_.unsupported(query_scale_.name, !query_rope_.present(), "without query_rope");
+  op_.check_tensor(query_rope_, kHalves);
+  return query_rope_.dtype;
 }
 
 // None is `full`, and a single entry stands for every sequence.
@@ -132,8 +152,8 @@ Inference::Operand Inference::check_operand(std::string_view name, int64_t half)
   const QuantNames& names = shared ? kSharedQuant : kOwnQuant.at(half);
   operand.scale = named_.tensor(names.scale);
   operand.offset = named_.tensor(names.offset);
-  op_.check((operand.tensor.dtype == kInt8) == operand.scale.present(), operand.scale.name,
-            " must be given if and only if ", name, " is int8");
+  op_.check((operand.tensor.dtype != dtype_) == operand.scale.present(), operand.scale.name,
+            " must be given if and only if ", name, " is int8 or float8");
   for (const QuantNames& form : {kSharedQuant, kOwnQuant.at(half)}) {
     if (!named_.given(form.scale)) op_.no_effect(named_.name(form.offset), "without its scale");
   }
@@ -169,21 +189,43 @@ void Inference::check_channels(In values, const Shape& shape, const Shape& heads
             " must have 1 or ", heads[1], " x ", heads[3], " values, got shape ", shape);
 }
 
-// More channels for the scores.
-void Inference::check_rope() {
+void Inference::check_ropes() {
   key_rope_.tensor = op_.tensor("key_rope");
-  if (!query_rope_.present() && !key_rope_.tensor.present()) return;
-  const auto widened = [&](In rope, const Shape& part, const Shape& whole) {
-    op_.check(part.before(3) == whole.before(3), rope.name,
-              " must differ from its tensor in the head size alone, got shape ", rope.shape);
-    return whole.with_size(3, whole[3] + part[3]);
-  };
-  op_.check_tensor(query_rope_, {query_.dtype});
-  op_.check_tensor(key_rope_.tensor, {query_.dtype});
+  const Arg& key_rope = key_rope_.tensor;
+  if (!query_rope_.present() && !key_rope.present()) return;
+  op_.check_tensor(query_rope_, {dtype_});
+  op_.check_tensor(key_rope, {dtype_});
   const Shape queries =
-      widened(query_rope_, layout_.check(op_, query_rope_, queries_[1]), queries_);
-  check_operands(op_, queries, widened(key_rope_.tensor, check_heads(key_rope_.tensor), key_.heads),
+      check_rope(op_, query_rope_, layout_.check(op_, query_rope_, queries_[1]), queries_);
+  check_operands(op_, queries, check_rope(op_, key_rope, check_heads(key_rope), key_.heads),
                  value_.heads);
+}
+
+void Inference::check_query_scale() const {
+  constexpr int64_t kPerTokenAndHead = 3;
+  const int64_t mode = named_.integer("query_quant_mode");
+  op_.check(mode == kPerTokenAndHead || (mode == 0 && !query_scale_.present()),
+            "query_quant_mode must be 3 with dequant_scale_query, and else 0 or 3, got ", mode);
+  if (!query_scale_.present()) return;
+  const Shape shape = layout_.shape_of(queries_.with_size(3, 1));
+  op_.check_tensor(query_scale_, {kFloat32},
+                   {layouts_.starts_with("BSH") ? shape : shape.before(-1), shape});
+  for (const Operand* each : {&key_, &value_}) {
+    op_.check(!each->per_token && each->scale.numel() == 1 && !each->offset.present(),
+              "with dequant_scale_query, ", each->scale.name,
+              " must be a single value without an offset, got shape ", each->scale.shape);
+  }
+}
+
+void Inference::check_padding() const {
+  if (!layout_.packed()) return;
+  const auto covers = [&](std::string_view name, std::string_view tensor, Size tokens) {
+    const Size last = named_.sizes(name).back();
+    op_.limit(rules::kPackedAttentionLengths, last == tokens, "when layout is TND, ", tensor, "T(",
+              tokens, ") must be equal to the last element of ", named_.name(name), "(", last, ")");
+  };
+  covers("actual_seq_lengths", "query", queries_[2]);
+  if (!table_.present()) covers("actual_seq_lengths_kv", "key", key_.heads[2]);
 }
 
 // A mask or a bias may be larger than the scores. It has one item, or one for each sequence.
@@ -193,7 +235,7 @@ bool Inference::covers_scores(const Shape& shape) const {
 }
 
 void Inference::check_masks() {
-  op_.check_optional(bias_, {query_.dtype});
+  op_.check_optional(bias_, {dtype_});
   op_.check(!bias_.present() || (covers_scores(bias_.shape) && bias_.shape[1] == scores_[1]),
             "pse_shift must have shape [B or 1, N, Sq, Skv] where [B, N, Sq, Skv] is ", scores_,
             ", got ", bias_.shape);
@@ -201,8 +243,7 @@ void Inference::check_masks() {
   int64_t mode = named_.integer("sparse_mode");
   if (variant_ == Variant::kPrompt && mode >= 10 && mode <= 14) mode -= 10;
   // In plain decoding the one query sees every key that the mask does not hide.
-  const bool decoding = variant_ != Variant::kPrompt && !layout_.packed() && queries_[2] == 1 &&
-                        !query_rope_.present();
+  const bool decoding = variant_ != Variant::kPrompt && decodes() && !query_rope_.present();
   if (decoding && mode >= 0 && mode <= 4) {
     op_.no_effect("pre_tokens", mode == 4 && named_.integer("pre_tokens") < scores_[3] - 1,
                   "with one query token");

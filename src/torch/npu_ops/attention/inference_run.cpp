@@ -1,5 +1,3 @@
-#include <ATen/ops/cat.h>
-
 #include "torch/npu_ops/attention/inference.h"
 #include "torch/npu_ops/quant/arithmetic.h"
 
@@ -16,12 +14,18 @@ Tensor for_channels(const Tensor& values, const Tensor& heads) {
   return values.numel() == 1 ? values.flatten() : values.reshape({heads.size(1), 1, heads.size(3)});
 }
 
-// With the heads inside the tokens, as most layouts have them.
-Tensor joined(const Tensor& heads, const Tensor& rope) {
-  return at::cat({heads.transpose(1, 2), rope.transpose(1, 2)}, 3).transpose(1, 2);
-}
-
 }  // namespace
+
+// The rope part of an 8-bit query comes divided by the query's scale and the key's.
+Tensor Inference::query_heads() const {
+  const auto view = [&](const Tensor& tensor) { return layout_.view(tensor, queries_[1]); };
+  if (!query_rope_.present()) return view(*query_);
+  if (!query_scale_.present()) return with_rope(view(*query_), view(*query_rope_));
+  const Tensor scale =
+      view(query_scale_->reshape(plain(layout_.shape_of(queries_.with_size(3, 1)))));
+  const Tensor rope = view(*query_rope_).to(at::kFloat).mul_(key_.scale->flatten());
+  return with_rope(view(*query_).to(at::kFloat), rope).mul_(scale).to(to_scalar_type(dtype_));
+}
 
 Tensor Inference::heads_of(const Operand& operand, const std::optional<Pages>& pages) const {
   Tensor heads = pages ? pages->gather(operand.tensor->movedim(-2, 1), kv_heads_)
@@ -34,8 +38,9 @@ Tensor Inference::heads_of(const Operand& operand, const std::optional<Pages>& p
     return (pages ? pages->gather_positions(rows) : rows.narrow(1, 0, heads.size(2)).unsqueeze(1))
         .unsqueeze(-1);
   };
+  if (heads.is_floating_point()) heads = heads.to(at::kFloat);
   return dequantize(heads, parameter(operand.scale), parameter(operand.offset), at::kFloat)
-      .to(query_->scalar_type());
+      .to(to_scalar_type(dtype_));
 }
 
 void Inference::add_sequences(Problem& problem, const std::optional<Pages>& pages) const {
@@ -65,16 +70,14 @@ std::array<Tensor, 2> Inference::run() const {
   std::optional<Pages> pages;
   if (table_.present())
     pages.emplace(op_, *table_, key_.tensor.shape[0], named_.integer("block_size"), keys_);
-  Problem problem{.query = layout_.view(*query_, queries_[1]),
+  Problem problem{.query = query_heads(),
                   .key = heads_of(key_, pages),
-                  .value = heads_of(value_, pages),
                   .scale = named_["scale"].toDouble(),
                   .bias = *bias_,
                   .sink = *sink_};
-  if (query_rope_.present()) {
-    problem.query = joined(problem.query, layout_.view(*query_rope_, queries_[1]));
-    problem.key = joined(problem.key, heads_of(key_rope_, pages));
-  }
+  const bool shared = value_.tensor->is_same(*key_.tensor) && !value_.scale.present();
+  problem.value = shared ? problem.key : heads_of(value_, pages);
+  if (query_rope_.present()) problem.key = with_rope(problem.key, heads_of(key_rope_, pages));
   add_sequences(problem, pages);
   masking_.apply(op_, scores_, mask_shape_, problem);
 

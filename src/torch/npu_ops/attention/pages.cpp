@@ -33,7 +33,11 @@ Pages::Pages(Op& op, const at::Tensor& table, int64_t blocks, int64_t block_size
 }
 
 at::Tensor Pages::gather(const at::Tensor& cache, int64_t heads) const {
-  const at::Tensor blocks = cache.index_select(0, blocks_);
+  // As bytes, since PyTorch does not index 8-bit floats everywhere.
+  const at::Tensor blocks =
+      cache.element_size() == 1
+          ? cache.view(at::kByte).index_select(0, blocks_).view(cache.scalar_type())
+          : cache.index_select(0, blocks_);
   const int64_t head_size = c10::multiply_integers(cache.sizes().slice(2)) / heads;
   return blocks.reshape({1, blocks.size(0) * block_size_, heads, head_size}).transpose(1, 2);
 }

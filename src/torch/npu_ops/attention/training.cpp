@@ -1,11 +1,9 @@
-// npu_fusion_attention, its gradient, and the dropout masks that they share.
+// npu_fusion_attention in its three versions, and their gradients.
 
-#include "ops/attention/dropout.h"
-#include "runtime/capture.h"
 #include "runtime/rule_table.h"
-#include "torch/graph/graph.h"
-#include "torch/graph/random_state.h"
+#include "runtime/settings.h"
 #include "torch/npu_ops/attention/arguments.h"
+#include "torch/npu_ops/attention/dropout_mask.h"
 #include "torch/npu_ops/attention/statistics_layout.h"
 #include "torch/npu_ops/core/flops.h"
 #include "torch/npu_ops/core/record.h"
@@ -13,41 +11,20 @@
 namespace anynpu::backend::attention {
 namespace {
 
-constexpr auto kForwardNames =
-    std::to_array<Rename>({{"pre_tokens", "pre_tockens"}, {"next_tokens", "next_tockens"}});
-constexpr auto kBackwardNames =
-    std::to_array<Rename>({kForwardNames[0], kForwardNames[1], {"scale", "scale_value"}});
+// The first version spells "tockens".
+constexpr auto kTrainingNames = std::to_array<Rename>(
+    {{"pre_tokens", "pre_tockens"}, {"next_tokens", "next_tockens"}, {"scale", "scale_value"}});
 
-void gen_mask(Op& op, In /*self*/, Sizes size, double p, Size seed, Size offset, Out mask) {
-  op.check(p >= 0 && p <= 1, "p must be between 0 and 1, got ", p);
-  ops::dropout_gen_mask(op, Shape(size).numel(), 1 - p, seed, offset, mask);
-}
-
-Tensor draw_mask(TorchCall& call, int64_t count, double keep_prob, RandomState state) {
-  ops::Tensor mask;
-  ops::dropout_gen_mask(call, count, keep_prob, state.seed, state.offset, mask);
-  return call.made(mask);
-}
-
-// Also for a state that is drawn at each replay of a graph.
-Tensor attention_mask(Op& op, const Tensor& query, int64_t count, double keep_prob,
-                      RandomState state) {
-  const std::shared_ptr<const RandomState> replayed = replayed_state(state);
-  if (!replayed || capture_of(op.stream()) == nullptr)
-    return draw_mask(op, count, keep_prob, replayed ? *replayed : state);
-  Tensor mask = query.new_empty({(count + 127) / 128 * 16}, at::kByte);
-  run_at_replay(op.stream(), "attention's dropout mask", [=] {
-    TorchCall later("npu_fusion_attention", mask);
-    mask.copy_(draw_mask(later, count, keep_prob, *replayed));
-  });
-  return mask;
+std::span<const Rename> training_names(const Op& op, bool backward) {
+  const size_t first = op.arguments()["pre_tokens"].isNone() ? 0 : 2;
+  return std::span<const Rename>(kTrainingNames).first(backward ? 3 : 2).subspan(first);
 }
 
 // The plan that both directions share.
 struct Training {
-  Training(Op& call, std::span<const Rename> renames)
+  Training(Op& call, bool backward)
       : op(call),
-        named{call, renames},
+        named{call, training_names(call, backward)},
         layout(check_layout(op, {"BSH", "SBH", "BSND", "BNSD", "TND"})) {
     op.check_tensor(query, kFloats);
     op.check_tensor(key, {query.dtype});
@@ -56,13 +33,16 @@ struct Training {
     keys = layout.check(op, key, layout.heads_of(op, key, queries[3]));
     values = layout.check(op, value, keys[1]);
     check_operands(op, queries, keys, values);
+    check_ropes();
     rows = check_lengths("actual_seq_qlen", queries);
     columns = check_lengths("actual_seq_kvlen", keys);
     scores = check_scores(op, rows, columns, queries[1]);
     masking = Masking(named, named.integer("sparse_mode"), scores);
     check_mask();
+    check_limits();
     op.no_effect("prefix", "with sparse_mode 0 to 4");
 
+    op.unsupported("pse_type", pse_type != 0 && pse_type != 1, "unless 0 or 1");
     op.unsupported("pse", bias.present() && layout.packed(), "in the layout TND");
     op.check_optional(bias, {query.dtype},
                       {scores, scores.with_size(0, 1), scores.with_size(2, 1)});
@@ -83,6 +63,28 @@ struct Training {
     if (layout.packed()) return Lengths::from_ends(op, name, named.sizes(name), heads[2]);
     op.unsupported(name, named.given(name), "outside the layout TND");
     return {{heads[2]}, heads[0]};
+  }
+
+  void check_ropes() const {
+    if (!query_rope.present() && !key_rope.present()) return;
+    const auto widened = [&](In rope, const Shape& whole) {
+      op.check_tensor(rope, {query.dtype});
+      return check_rope(op, rope, layout.check(op, rope, whole[1]), whole);
+    };
+    const Shape wide = widened(query_rope, queries);
+    check_operands(op, wide, widened(key_rope, keys), values);
+  }
+
+  void check_limits() const {
+    constexpr int64_t kMaxTokens = 1 << 20;
+    op.limit(rules::kAttentionOldChip, (settings().chip.family & kFromA2) != 0,
+             "the manual does not list this chip");
+    op.limit(rules::kAttentionSize,
+             op.traces() || (values[3] <= queries[3] && queries[3] <= 768 && queries[1] <= 256 &&
+                             max(queries[2], keys[2]) <= kMaxTokens &&
+                             rows.count <= (layout.packed() ? 2048 : 2 * kMaxTokens)),
+             "got ", rows.count, " sequences, and as [B, N, S, D], query is ", queries,
+             " and value is ", values);
   }
 
   void check_mask() const {
@@ -120,18 +122,23 @@ struct Training {
   }
   Size integer(std::string_view name) const { return op.size_of(named[name].toSymInt()); }
 
+  Tensor heads_of(In tensor, In rope, int64_t heads) const {
+    const Tensor view = layout.view(*tensor, heads);
+    return rope.present() ? with_rope(view, layout.view(*rope, heads)) : view;
+  }
+
   Problem problem(RandomState state) const {
     const double scale = named["scale"].toDouble();
     Problem problem{
-        .query = layout.view(*query, queries[1]),
-        .key = layout.view(*key, keys[1]),
+        .query = heads_of(query, query_rope, queries[1]),
+        .key = heads_of(key, key_rope, keys[1]),
         .value = layout.view(*value, keys[1]),
         .scale = scale,
         .sequences = layout.packed()
                          ? packed_sequences(rows.ranges(), columns.ranges())
                          : std::vector<Sequence>{{{0, queries[0]}, {0, queries[2]}, {0, keys[2]}}},
         .bias = *bias,
-        .bias_scale = scale,
+        .bias_scale = pse_type == 1 ? scale : 1,
         .sink = *sink,
         .keep_prob = keep_prob};
     const Shape& mask = masking.mask.shape;
@@ -153,22 +160,26 @@ struct Training {
   Layout layout;
   Arg query = op.tensor("query"), key = op.tensor("key"), value = op.tensor("value");
   Arg bias = op.tensor("pse"), sink = op.tensor("sink"), dropout_mask = op.tensor("dropout_mask");
+  Arg query_rope = op.tensor("query_rope"), key_rope = op.tensor("key_rope");
+  int64_t pse_type = named["pse_type"].toOptional<int64_t>().value_or(1);
   double keep_prob = named["keep_prob"].toDouble();
   Shape queries, keys, values, scores;
   Lengths rows, columns;
   Masking masking;
 };
 
-// The seed and the offset are the caller's if `kSeeded` or with a mask, and else the generator's.
+// The seed and the offset are the caller's if `kSeeded`, with a mask or on a 950, and else the
+// generator's.
 template <bool kSeeded>
 void fusion_attention(Op& op, Out out, Out max, Out sum, Out unused, Size& seed, Size& offset,
                       Size& count) {
-  const Training plan(op, kForwardNames);
+  const Training plan(op, /*backward=*/false);
   Op::result(out, plan.query.dtype, plan.out_shape());
   for (Output* each : {&max, &sum}) Op::result(*each, kFloat32, plan.statistics_shape());
   Op::or_empty(unused, plan.query.dtype);
   count = plan.score_count();
-  if (kSeeded || plan.dropout_mask.present()) {
+  const bool takes_seed = settings().chip.family == k950 && op.arguments().given("seed");
+  if (kSeeded || takes_seed || plan.dropout_mask.present()) {
     seed = plan.integer("seed");
     offset = plan.integer("offset");
   } else if (plan.keep_prob < 1) {
@@ -190,8 +201,9 @@ void fusion_attention(Op& op, Out out, Out max, Out sum, Out unused, Size& seed,
   sum = copies.sum.defined() ? copies.sum : statistics.write(found.sum);
 }
 
-void fusion_attention_grad(Op& op, Out dquery, Out dkey, Out dvalue, Out dbias, Out dsink) {
-  const Training plan(op, kBackwardNames);
+void fusion_attention_grad_v2(Op& op, Out dquery, Out dkey, Out dvalue, Out dbias, Out dquery_rope,
+                              Out dkey_rope, Out dsink) {
+  const Training plan(op, /*backward=*/true);
   const Arg out = op.tensor("attention_in"), dy = op.tensor("dy"), max = op.tensor("softmax_max"),
             sum = op.tensor("softmax_sum");
   for (const Arg* each : {&out, &dy})
@@ -203,7 +215,10 @@ void fusion_attention_grad(Op& op, Out dquery, Out dkey, Out dvalue, Out dbias, 
   like(dkey, plan.key);
   like(dvalue, plan.value);
   like(dbias, plan.bias);
+  like(dquery_rope, plan.query_rope);
+  like(dkey_rope, plan.key_rope);
   like(dsink, plan.sink);
+  for (Output* each : {&dquery_rope, &dkey_rope}) Op::or_empty(*each, plan.query.dtype);
   Op::or_empty(dsink, kFloat32);
   if (op.traces()) return;
 
@@ -212,11 +227,21 @@ void fusion_attention_grad(Op& op, Out dquery, Out dkey, Out dvalue, Out dbias, 
   const Gradients grads = backward(problem, plan.layout.view(*out, plan.queries[1]),
                                    {statistics.read(*max), statistics.read(*sum)},
                                    plan.layout.view(*dy, plan.queries[1]));
-  dquery = plan.layout.restore(grads.query);
-  dkey = plan.layout.restore(grads.key);
+  const auto split = [&](const Tensor& grad, Out whole, Out rope) {
+    const int64_t size = plan.queries[3];
+    whole = plan.layout.restore(grad.narrow(3, 0, size));
+    if (plan.query_rope.present()) rope = plan.layout.restore(grad.slice(3, size));
+  };
+  split(grads.query, dquery, dquery_rope);
+  split(grads.key, dkey, dkey_rope);
   dvalue = plan.layout.restore(grads.value);
   dbias = grads.bias;
   dsink = grads.sink;
+}
+
+void fusion_attention_grad(Op& op, Out dquery, Out dkey, Out dvalue, Out dbias, Out dsink) {
+  Output unused;
+  fusion_attention_grad_v2(op, dquery, dkey, dvalue, dbias, unused, unused, dsink);
 }
 
 template <int64_t kTimes>
@@ -239,8 +264,11 @@ torch::jit::Stack call_without_tensors(Op& op, const Operator& target) {
     const Arg numbers = op.tensor(name);
     op.check_tensor(numbers, kIndices);
     if (!is_list) return numbers->item<int64_t>();
+    op.check(!numbers->is_privateuseone() && numbers.rank() == 1, name,
+             ": tensor must be on CPU, and 1-dimensional, got shape ", numbers.shape, " on ",
+             numbers->device());
     std::vector<int64_t> ends;
-    for (const Tensor& end : numbers->cpu().flatten().unbind()) ends.push_back(end.item<int64_t>());
+    for (const Tensor& end : numbers->unbind()) ends.push_back(end.item<int64_t>());
     return ends;
   });
 }
@@ -266,6 +294,28 @@ constexpr const char* kForward = ANYNPU_FORWARD_ARGUMENTS("int[]?") ", Tensor? d
 constexpr const char* kBackward =
     ANYNPU_BACKWARD_ARGUMENTS("SymInt seed=0, SymInt offset=0, SymInt numels=0", "int[]?");
 constexpr const char* kFiveGradients = ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)";
+constexpr const char* kForwardV2 =
+    "(Tensor query, Tensor key, Tensor value, int head_num, str input_layout, *, Tensor? pse=None, "
+    "Tensor? padding_mask=None, Tensor? atten_mask=None, Tensor? query_rope=None, Tensor? "
+    "key_rope=None, float scale=1., float keep_prob=1., int pre_tokens=2147483647, int "
+    "next_tokens=2147483647, int inner_precise=0, int[]? prefix=None, int[]? actual_seq_qlen=None, "
+    "int[]? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True, bool "
+    "sync=False, int pse_type=1, int[]? q_start_idx=None, int[]? kv_start_idx=None, str "
+    "softmax_layout=\"\", Tensor? sink=None, Tensor? dropout_mask=None, SymInt seed=0, SymInt "
+    "offset=0) -> (Tensor, Tensor, Tensor, Tensor, SymInt, SymInt, SymInt)";
+constexpr const char* kBackwardV2 =
+    "(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num, str input_layout, *, "
+    "Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None, Tensor? "
+    "softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None, Tensor? "
+    "attention_in=None, Tensor? query_rope=None, Tensor? key_rope=None, float scale_value=1., "
+    "float keep_prob=1., int pre_tokens=2147483647, int next_tokens=2147483647, int "
+    "inner_precise=0, SymInt seed=0, SymInt offset=0, SymInt numels=0, int[]? prefix=None, int[]? "
+    "actual_seq_qlen=None, int[]? actual_seq_kvlen=None, int sparse_mode=0, bool "
+    "gen_mask_parallel=True, bool sync=False, int pse_type=1, int[]? q_start_idx=None, int[]? "
+    "kv_start_idx=None, str softmax_layout=\"\", Tensor? sink=None";
+constexpr std::string_view kUnsupportedInV2 = "padding_mask q_start_idx kv_start_idx";
+constexpr std::string_view kBackwardHints =
+    "softmax_in inner_precise numels gen_mask_parallel sync";
 constexpr std::string_view kForwardHints = "inner_precise gen_mask_parallel sync";
 constexpr std::string_view kBackwardExample =
     "*(half(n, 2, 4, 16) for _ in range(4)), 2, 'BNSD', softmax_max=full(n, 2, 4, 8), "
@@ -274,15 +324,6 @@ constexpr std::string_view kBackwardExample =
 
 }  // namespace
 
-const Operator kDropoutGenMask({
-    .schema = "_npu_dropout_gen_mask.Tensor(Tensor self, SymInt[] size, float p, SymInt seed, "
-              "SymInt offset, *, bool? parallel=True, bool? sync=None) -> Tensor",
-    .summary = "The bits that `npu_fusion_attention` drops by. `self` only names the device.",
-    .examples = "half(2), [n, 50], 0.5, 1, 0",
-    .body = gen_mask,
-    .hints = "parallel sync",
-});
-
 const Operator kFusionAttentionGrad({
     .schema = {"npu_fusion_attention_grad", kBackward, kFiveGradients},
     .summary = "The gradients of `query`, `key`, `value`, `pse` and `sink`. It drops what `seed` "
@@ -290,7 +331,7 @@ const Operator kFusionAttentionGrad({
     .examples = kBackwardExample,
     .body = fusion_attention_grad,
     .unsupported = "padding_mask",
-    .hints = "softmax_in inner_precise numels gen_mask_parallel sync",
+    .hints = kBackwardHints,
     .sharding = {"attention"},
     .flops = fusion_flops<2>,
 });
@@ -300,8 +341,26 @@ const Operator kMaskedAttentionGrad(
     {"anynpu::_fusion_attention_grad", kBackward,
      ", Tensor? dropout_mask=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"});
 
+const Operator kFusionAttentionGradV2({
+    .schema = {"npu_fusion_attention_grad_v2", kBackwardV2,
+               ") -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"},
+    .summary =
+        "The gradients of `query`, `key`, `value`, `pse`, `query_rope`, `key_rope` and `sink`.",
+    .examples = kBackwardExample,
+    .body = fusion_attention_grad_v2,
+    .unsupported = kUnsupportedInV2,
+    .hints = kBackwardHints,
+    .flops = fusion_flops<2>,
+});
+
+const Operator kMaskedAttentionGradV2(
+    kFusionAttentionGradV2,
+    {"anynpu::_fusion_attention_grad_v2", kBackwardV2,
+     ", Tensor? dropout_mask=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"});
+
 namespace {
 
+template <const Operator& kGrad, const Operator& kMaskedGrad>
 Tensors fusion_attention_formula(const Saved& s) {
   if (s.given("pse") && s.tensor("pse").requires_grad())
     refuse(rules::kAttentionBiasGradient, "npu_fusion_attention: pse requires grad");
@@ -314,7 +373,7 @@ Tensors fusion_attention_formula(const Saved& s) {
   };
   Tensors grads;
   for (const c10::IValue& grad :
-       (s.given("dropout_mask") ? kMaskedAttentionGrad : kFusionAttentionGrad).by_name(value_of)) {
+       (s.given("dropout_mask") ? kMaskedGrad : kGrad).by_name(value_of)) {
     grads.push_back(Arguments::tensor_in(grad));
   }
   return grads;
@@ -336,7 +395,7 @@ const Operator kFusionAttention({
     .hints = kForwardHints,
     .gradient = {.inputs = "query key value pse sink",
                  .saves = "query key value pse sink atten_mask dropout_mask 0 1 2",
-                 .formula = fusion_attention_formula},
+                 .formula = fusion_attention_formula<kFusionAttentionGrad, kMaskedAttentionGrad>},
     .sharding = {"attention"},
     .flops = fusion_flops<1>,
     .seeded_form = "_seeded_fusion_attention",
@@ -347,6 +406,34 @@ const Operator kSeededFusionAttention({
     .examples = "*(half(n, 2, 4, 16) for _ in 'qkv'), 2, 'BNSD', keep_prob=0.5, seed=3",
     .body = fusion_attention<true>,
     .unsupported = "padding_mask",
+    .hints = kForwardHints,
+    .flops = fusion_flops<1>,
+});
+
+const Operator kFusionAttentionV2({
+    .schema = {"npu_fusion_attention_v2", kForwardV2},
+    .summary = "`npu_fusion_attention` with MLA's rope parts. With `pse_type` 0, `pse` is added "
+               "after scaling.",
+    .examples = "*(full(n, 2, 4, 16) for _ in 'qkv'), 2, 'BNSD', atten_mask=half(4, 4) > 1, "
+                "query_rope=full(n, 2, 4, 8), key_rope=full(n, 2, 4, 8)\n"
+                "*(full(4, n, 32) for _ in 'qkv'), 2, 'SBH', keep_prob=0.5, pse=full(1, 2, 4, 4), "
+                "pse_type=0, sink=full(2)",
+    .body = fusion_attention<false>,
+    .unsupported = kUnsupportedInV2,
+    .hints = kForwardHints,
+    .gradient =
+        {.inputs = "query key value pse query_rope key_rope sink",
+         .saves = "query key value pse query_rope key_rope sink atten_mask dropout_mask 0 1 2",
+         .formula = fusion_attention_formula<kFusionAttentionGradV2, kMaskedAttentionGradV2>},
+    .flops = fusion_flops<1>,
+    .seeded_form = "_seeded_fusion_attention_v2",
+});
+
+const Operator kSeededFusionAttentionV2({
+    .schema = {"anynpu::_seeded_fusion_attention_v2", kForwardV2},
+    .examples = "*(half(n, 2, 4, 16) for _ in 'qkv'), 2, 'BNSD', keep_prob=0.5, seed=3",
+    .body = fusion_attention<true>,
+    .unsupported = kUnsupportedInV2,
     .hints = kForwardHints,
     .flops = fusion_flops<1>,
 });
