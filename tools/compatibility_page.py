@@ -73,7 +73,14 @@ OPERATOR_FAMILIES = {
     "recurrent": "lstm|gru",
     "other": "",
 }
-TITLES = {"moe": "MoE", "quant": "quantisation", "optim": "optimizer", "cast": "cast and format"}
+TITLES = {
+    "moe": "MoE",
+    "quant": "quantisation",
+    "optim": "optimizer",
+    "cast": "cast and format",
+    "latent": "latent attention",
+    "sparse": "sparse attention",
+}
 
 
 @functools.cache

@@ -20,14 +20,22 @@ _library = torch.library.Library("anynpu_traced", "FRAGMENT")
 def install() -> None:
     _define_random_state()
     for record in records():
-        if record.form == "opaque" and record.writes and record.op._schema.returns:
+        if record.form == "opaque" and _returns_what_it_writes(record):
             _declare_writes(record.op, record.writes)
         if record.seeded_form:
             _draw_seed_apart(record)
 
 
+def _returns_what_it_writes(record: Record) -> bool:
+    """Not so if the schema declares the writes, and results that are all new."""
+    schema = record.op._schema
+    if schema.is_mutable:
+        return any(result.alias_info for result in schema.returns)
+    return bool(record.writes and schema.returns)
+
+
 def _declare_writes(op: OpOverload, written: list[str]) -> None:
-    """For an operator whose first results are arguments that it writes.
+    """For an operator that returns the arguments that it writes: first, or by their names.
 
     Its schema, which is upstream's, either hides that or declares it in a way that PyTorch supports
     for ATen only. The other form declares the writes, and leaves out those results.
@@ -42,20 +50,24 @@ def _declare_writes(op: OpOverload, written: list[str]) -> None:
     # Auto-functionalization passes arguments by name, and cannot pass `self` so.
     parameters = parameters.replace(" self,", " input,")
     returned = len(op._schema.returns) if written == ["out"] else len(written)
+    names = [result.name for result in op._schema.returns]
+    first = names.index(written[0]) if written[0] in names else 0
     others = ["Tensor"] * (len(op._schema.returns) - returned)
     _library.define(f"{name}({parameters[1:-1]}) -> ({', '.join(others)})")
     form = getattr(torch.ops.anynpu_traced, name).default
 
     def call(*args: Any, **kwargs: Any) -> Any:
         results = op(*args, **kwargs)
-        return tuple(results[returned:]) if others else None
+        return (*results[:first], *results[first + returned :]) if others else None
 
     def replace(mode: Any, _op: Any, _types: Any, args: Any, kwargs: Any) -> Any:
         with mode:
             rest = form(*args, **kwargs) or ()
         arguments = by_name(op, args, kwargs)
         results = arguments["out"] if written == ["out"] else [arguments[one] for one in written]
-        return results[0] if len(op._schema.returns) == 1 else (*results, *rest)
+        return (
+            results[0] if len(op._schema.returns) == 1 else (*rest[:first], *results, *rest[first:])
+        )
 
     _library.impl(name, call, "CompositeExplicitAutograd")
     register_fake(form, call, lib=_library)
@@ -96,7 +108,7 @@ def _draw_seed_apart(record: Record) -> None:
 
     def replace(mode: Any, op: OpOverload, types: Any, args: Any, kwargs: Any) -> Any:
         given = by_name(op, args, kwargs)
-        if given["keep_prob"] >= 1 or given["dropout_mask"] is not None:
+        if given["keep_prob"] >= 1 or given["dropout_mask"] is not None or given["seed"]:
             return mode.__torch_dispatch__(op, types, args, kwargs)
         with mode:
             seed, offset = forms.two_integers(forms.take_random_state(args[0]))

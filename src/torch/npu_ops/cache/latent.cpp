@@ -4,9 +4,11 @@
 
 #include "ops/norm/rms_norm.h"
 #include "runtime/rule_table.h"
+#include "runtime/settings.h"
 #include "torch/npu_ops/cache/rows.h"
 #include "torch/npu_ops/core/indices.h"
 #include "torch/npu_ops/core/record.h"
+#include "torch/npu_ops/quant/options.h"
 #include "torch/npu_ops/rotary/rotary.h"
 
 namespace anynpu::backend::cache {
@@ -45,8 +47,10 @@ void kv_rmsnorm_rope_cache(Op& op, In kv, In gamma, In cos, In sin, In index, In
   op.check_choice("cache_mode", mode,
                   {"Norm", "PA", "PA_BNSD", "PA_NZ", "PA_BLK_BNSD", "PA_BLK_NZ"});
   const bool tiled = mode.ends_with("NZ"), paged = mode != "Norm",
-             quantized = k_rope_scale.present();
-  op.check(quantized == c_kv_scale.present(), "k_rope_scale and c_kv_scale must be given together");
+             quantized = k_rope_scale.present() || c_kv_scale.present();
+  const bool is_950 = settings().chip.family == k950;
+  op.check(is_950 || k_rope_scale.present() == c_kv_scale.present(),
+           "k_rope_scale and c_kv_scale must be given together");
   op.check_tensor(kv, kHalves);
   op.check_tensor(gamma, {kv.dtype});
   op.check(kv.rank() == 4 && kv.shape[1] == 1 && gamma.rank() == 1 && gamma.shape[0] < kv.shape[3],
@@ -67,9 +71,10 @@ void kv_rmsnorm_rope_cache(Op& op, In kv, In gamma, In cos, In sin, In index, In
     return part;
   };
   const auto check_cache = [&](In cache, In scale, Size width, Out values) {
-    op.check_optional(scale, {kFloat32}, {{width}});
+    op.check_optional(scale, {kFloat32}, {{width}, {is_950 ? Size(1) : width}});
+    const DType codes = is_950 && cache.dtype == kFloat8E4M3 ? kFloat8E4M3 : kInt8;
     op.check_tensor(
-        cache, {quantized ? kInt8 : kv.dtype},
+        cache, {scale.present() ? codes : kv.dtype},
         {paged ? Shape{blocks, block_size, 1, width} : Shape{blocks, 1, block_size, width}});
     op.check(!tiled || width % tile_of(cache.dtype) == 0, "the last axis of a tiled ", cache.name,
              " must be a multiple of ", tile_of(cache.dtype), ", got shape ", cache.shape);
@@ -89,12 +94,28 @@ void kv_rmsnorm_rope_cache(Op& op, In kv, In gamma, In cos, In sin, In index, In
   latent = op.made(y);
   const auto part = [&](const Tensor& values, In cache, In scale) -> Paged {
     Tensor rows = values.flatten(0, 2);
-    if (quantized) rows = rows.mul(*scale).round_().clamp_(-128, 127).to(at::kChar);
-    return {op.describe("kv", rows), cache, block_size, tiled ? tile_of(cache.dtype) : 0};
+    if (scale.present()) rows = rows.mul(*scale);
+    return {op.describe("kv", convert_to_codes(op, rows, cache.dtype)), cache, block_size,
+            tiled ? tile_of(cache.dtype) : 0};
   };
   copy_rows(op, latent_slots(op, *index, mode, items, length, blocks, block_size),
             {part(*rope, k_cache, k_rope_scale), part(*latent, ckv_cache, c_kv_scale)});
 }
+
+void kv_rmsnorm_rope_cache_v2(Op& op, In kv, In gamma, In cos, In sin, In index, In k_cache,
+                              In ckv_cache, In k_rope_scale, In c_kv_scale, double epsilon,
+                              std::string_view mode, MaybeInt k_dtype, MaybeInt ckv_dtype, Out rope,
+                              Out latent) {
+  op.check_dtype_named("k_cache_dtype", k_dtype, k_cache.dtype, {k_cache.dtype});
+  op.check_dtype_named("ckv_cache_dtype", ckv_dtype, ckv_cache.dtype, {ckv_cache.dtype});
+  Output unused;
+  kv_rmsnorm_rope_cache(op, kv, gamma, cos, sin, index, k_cache, ckv_cache, k_rope_scale,
+                        c_kv_scale, epsilon, mode, unused, unused, rope, latent);
+}
+
+constexpr std::string_view kLatentExample =
+    "half(1, 1, n, 576), half(512), half(1, 1, n, 64), half(1, 1, n, 64), arange(n)[None], half(1, "
+    "1, 16, 64), half(1, 1, 16, 512)";
 
 }  // namespace
 
@@ -106,11 +127,26 @@ const Operator kKvRmsNormRopeCache({
         "str cache_mode='Norm', bool is_output_kv=False) -> (Tensor, Tensor, Tensor, Tensor)",
     .summary =
         "Normalises the start of `kv`, rotates the rest, and writes both to their caches, which "
-        "with scales are int8. Returns the caches, then the rotated and the normalised values.",
-    .examples = "half(1, 1, n, 576), half(512), half(1, 1, n, 64), half(1, 1, n, 64), "
-                "arange(n)[None], half(1, 1, 16, 64), half(1, 1, 16, 512)",
+        "with scales are int8, or on a 950 float8. Returns the caches, then the rotated and the "
+        "normalised values.",
+    .examples = kLatentExample,
     .body = kv_rmsnorm_rope_cache,
     .writes = "k_cache ckv_cache",
+    .unsupported = "k_rope_offset c_kv_offset v",
+    .hints = "is_output_kv",
+});
+
+const Operator kKvRmsNormRopeCacheV2({
+    .schema =
+        "npu_kv_rmsnorm_rope_cache_v2(Tensor kv, Tensor gamma, Tensor cos, Tensor sin, Tensor "
+        "index, Tensor(a!) k_cache, Tensor(b!) ckv_cache, *, Tensor? k_rope_scale=None, Tensor? "
+        "c_kv_scale=None, Tensor? k_rope_offset=None, Tensor? c_kv_offset=None, Tensor? v=None, "
+        "float epsilon=1e-5, str cache_mode='Norm', bool is_output_kv=False, int? "
+        "k_cache_dtype=None, int? ckv_cache_dtype=None) -> (Tensor, Tensor)",
+    .summary =
+        "`npu_kv_rmsnorm_rope_cache`, which returns only the rotated and the normalised values.",
+    .examples = kLatentExample,
+    .body = kv_rmsnorm_rope_cache_v2,
     .unsupported = "k_rope_offset c_kv_offset v",
     .hints = "is_output_kv",
 });

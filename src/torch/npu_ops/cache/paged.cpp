@@ -88,6 +88,13 @@ void scatter_kv(Op& op, In key, In value, In key_cache, In value_cache, In slots
   if (!op.traces()) copy_rows(op, *slots, {keys, values});
 }
 
+void scatter_keys(Op& op, In key, In slots, In key_cache, Out result) {
+  const Paged keys = check_part(op, key, key_cache, /*tiled=*/false);
+  op.check_tensor(slots, kIndices, {{key.shape[0]}});
+  result = *key_cache;
+  if (!op.traces()) copy_rows(op, *slots, {keys});
+}
+
 void gather_kv(Op& op, In key_cache, In value_cache, In tables, In seq_lens, In key, In value,
                In seq_offset, bool cumulative) {
   const auto [keys, values] = check_parts(op, key, value, key_cache, value_cache,
@@ -142,6 +149,16 @@ const Operator kScatterKv({
     .examples = "half(n, 2, 16), half(n, 2, 16), half(8, 16, 2, 16), half(8, 16, 2, 16), order(n), "
                 "cache_mode='Norm'",
     .body = scatter_kv,
+    .unsupported = "compress_lens compress_seq_offsets seq_lens",
+});
+
+const Operator kScatterKeys({
+    .schema = "npu_scatter_pa_cache.value(Tensor key, Tensor slot_mapping, *, Tensor? "
+              "compress_lens=None, Tensor? compress_seq_offsets=None, Tensor? seq_lens=None, "
+              "Tensor(a!) key_cache) -> Tensor(a!)",
+    .summary = "Writes each token's key to its slot.",
+    .examples = "half(n, 2, 16), order(n), key_cache=half(8, 16, 2, 16)",
+    .body = scatter_keys,
     .unsupported = "compress_lens compress_seq_offsets seq_lens",
 });
 
