@@ -114,7 +114,8 @@ class Builder:
     def __getattr__(self, method: str) -> Callable[..., Value]:
         verb, _, name = method.partition("_")
         if verb == "get" and name.endswith("_ty"):
-            return lambda: Type(_TYPE_NAMES.get(name[:-3], name[:-3]))
+            type_: Any = Type(_TYPE_NAMES.get(name[:-3], name[:-3]))
+            return lambda: type_
         if verb == "get" and name.startswith(("int", "uint", "fp", "bf")):
             return functools.partial(self.constant, name)
         if verb != "create":
