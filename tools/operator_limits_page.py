@@ -54,6 +54,7 @@ GROUPS = {
 CASES = {
     "": "",
     "mask-index": " with a mask for an index",
+    "mask-of-another-dtype": " with an `attn_mask` that is neither bool nor of the query's dtype",
     "rank-8": " with 8 dimensions",
     "not-float32-sum": ", except a float32 sum with `include_self`",
     "fractional-correction": " with a fractional `correction`",
@@ -61,6 +62,7 @@ CASES = {
 }
 OUTCOMES = {
     "missing-operator": "missing",
+    "operator-dtype": "refused",
     "cpu-fallback": "runs on the CPU",
     "unlisted-call": "warned of",
 }

@@ -32,11 +32,13 @@ def _rows() -> list[tuple[str, str]]:
     chip, on_gpu = _C._chip(), _C._engine_name() == "cuda"
     rules = os.environ.get("ANYNPU_RULES", "").strip().lower() or "enforce"
     waived = os.environ.get("ANYNPU_WAIVE", "").strip(" ,")
+    profile = os.environ.get("ANYNPU_PROFILE", "").strip()
     rows = [
         ("engine", _C._engine_name()),
         ("CUDA", f"{'in use' if on_gpu else 'not in use'}: {_C._engine_reason()}"),
         ("chip", f"{chip.name} ({chip.family}), {size(chip.memory_bytes)}"),
         ("rules", f"{rules}, except {waived}" if waived else rules),
+        *([("profile", profile)] if profile else []),
         ("devices", str(_C._npu_getDeviceCount())),
     ]
     for device in range(_C._npu_getDeviceCount()):

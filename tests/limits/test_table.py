@@ -1,6 +1,8 @@
 """The table of the standard operators' limits: its claims, and where it holds."""
 
 import json
+import os
+import sys
 import warnings
 
 import pytest
@@ -56,6 +58,11 @@ CALLS = {
     "torch_npu.npu_dtype_cast(t(torch.float32, 2), torch.float8_e5m2)": "refuse cast-dtype",
     "torch.zeros(2, dtype=torch.uint64, device='npu')": "refuse operator-dtype",
     "torch.zeros_like(t(torch.uint64, 2), dtype=torch.int64)": "accept",
+    "F.interpolate(t(torch.float64, 1, 1, 2, 2), 4, mode='bilinear')": "refuse operator-dtype",
+    "F.scaled_dot_product_attention(*[t(torch.half, 1, 1, 2, 2)] * 3, t(torch.float32, 2, 2))": (
+        "refuse operator-dtype"
+    ),
+    "torch.zeros(2**24, dtype=torch.uint32, device='npu')": "refuse operator-dtype",
     "torch.isfinite(t(torch.complex64, 2))": "warn unlisted-call",
     "torch.fmax(t(torch.float32, 2), t(torch.float32, 2))": "warn cpu-fallback",
     "torch.stack([t(torch.int16, 2), t(torch.int16, 2)]).square()": "accept",
@@ -111,6 +118,22 @@ def test_the_kernels_lists_do_not_bind_with_jit_compile(met):
     finally:
         torch.npu.set_compile_mode(jit_compile=False)
     assert met == ["unlisted-call"]
+
+
+def test_the_c_api_casts_as_the_chip_does():
+    code = """if True:
+        from acl_device import Device
+        with Device() as device:
+            acl, address = device.acl, device.allocate(16)
+            for source in ("float16", "bfloat16"):
+                x = device.describe(source, [2], address)
+                y = device.describe("int8", [2], address + 8)
+                print(device.plan("Cast", x, acl.ACL_INT8, y).status)
+            print(acl.message())
+    """
+    path = os.pathsep.join([str(ROOT / "tests/capi"), *sys.path])
+    said = run_process("-c", code, ANYNPU_CHIP="Ascend910A", PYTHONPATH=path).stdout
+    assert said.startswith("0\n161002\naclnnCast: self not implemented for DT_BFLOAT16, should be")
 
 
 def test_a_graph_refuses_as_it_captures():
@@ -189,4 +212,5 @@ def test_every_probe_meets_what_the_table_says(met):
 
 def test_every_operator_with_a_list_can_be_recorded():
     listed = {name for claim in _limits.claims() if claim.dtypes for name in claim.operators}
-    assert {name for name in listed if "." not in name} <= set(script.probes())
+    probed = {name.partition(".")[0] for name in script.probes()}
+    assert {name for name in listed if "." not in name} <= probed

@@ -35,7 +35,8 @@ abs acos acosh all amax amin aminmax angle any argmax argmin asin asinh atan ata
 bitwise_not ceil celu cos cosh count_nonzero digamma elu erf erfc erfinv exp exp2 expm1 | x
 floor frac frexp gelu glu hardshrink hardsigmoid hardswish hardtanh histc i0 isfinite | x
 isnan isneginf isposinf leaky_relu lgamma log log10 log1p log2 log_sigmoid_forward | x
-logical_not logit max mean median min mish mode nan_to_num nanmedian nansum neg nonzero | x
+logical_not logit mean median mish mode nan_to_num nanmedian nansum neg nonzero | x
+max.default min.default | x
 prod reciprocal relu round rsqrt sgn sigmoid sign silu sin sinc sinh softplus softshrink | x
 sort argsort sqrt sum tan tanh tril triu trunc trace _unique2 unique_consecutive | x
 std std_mean var var_mean linalg_vector_norm zero=zero_ normal_ uniform=uniform_ | x

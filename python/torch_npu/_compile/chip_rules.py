@@ -1,6 +1,7 @@
 """Applies the chip rules to each operator that Dynamo traces, before Inductor can fuse it away."""
 
 import functools
+import inspect
 from typing import Any
 
 import torch
@@ -29,6 +30,8 @@ def install() -> None:
         # The calls in a higher-order operator's body have come by here already.
         if isinstance(node.target, HigherOrderOperator) or not _meets_npu(args, kwargs):
             return run_node(tracer, node, args, kwargs, *rest)
+        if node.target is torch.nn.functional.interpolate:
+            _check_resizing(inspect.signature(node.target).bind(*args, **kwargs).arguments)
         with _RuleCheck():
             return run_node(tracer, node, args, kwargs, *rest)
 
@@ -47,6 +50,16 @@ def _meets_npu(args: Any, kwargs: Any) -> bool:
         for one in tensors_in((args, kwargs))
     )
     return on_npu or "memory_format" in kwargs or "device" in kwargs
+
+
+def _check_resizing(call: dict[str, Any]) -> None:
+    """PyTorch's tracer takes these operators apart before a dispatch mode can see them."""
+    image, mode = call["input"], call.get("mode", "nearest")
+    axes = image.dim() - 2
+    operator = getattr(aten, f"upsample_{mode}{axes}d", None)
+    if operator is not None and not call.get("antialias"):
+        align_corners = () if mode == "nearest" else (False,)
+        _C._check_operator(operator.default._schema, True, image, [1] * axes, *align_corners)
 
 
 class _RuleCheck(TorchDispatchMode):

@@ -2,6 +2,7 @@
 // takes the path whose memory grows with the square of the sequence length.
 
 #include <ATen/SDPBackend.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_fused_sdp_choice_ops.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention.h>
@@ -14,6 +15,7 @@
 #include "runtime/devices.h"
 #include "torch/device/engine_scope.h"
 #include "torch/device/streams.h"
+#include "torch/forward/operator_rules.h"
 #include "torch/maybe_tensor.h"
 
 namespace anynpu::backend {
@@ -35,6 +37,13 @@ at::Tensor stand_in(const at::Tensor& tensor) {
 int64_t choose_kernel(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                       const MaybeTensor& mask, double dropout, bool causal,
                       std::optional<double> scale, bool enable_gqa) {
+  if (is_given(mask) && mask->scalar_type() != at::kBool) {
+    static const auto* const rules =
+        new OperatorRules(c10::Dispatcher::singleton()
+                              .findSchemaOrThrow("aten::scaled_dot_product_attention", "")
+                              .schema());
+    rules->check({query, key, value, *mask});
+  }
   if (query.is_nested() || key.is_nested() || value.is_nested()) {
     return static_cast<int64_t>(at::SDPBackend::math);
   }

@@ -34,13 +34,13 @@ class LazyZeros final : public c10::OperatorKernel {
       forwarder_.callBoxed(op, keys, stack);
       return;
     }
+    OperatorRules(op.schema()).check(torch::jit::last(*stack, count));
     launch(op.schema().name(), self);
     torch::jit::drop(*stack, count - 1);  // The first is the result.
   }
 
  private:
   static void launch(std::string_view name, const at::Tensor& self) {
-    check_operator_rules(name, dtype_bit(self.scalar_type()));
     check_readable(name, self);
     Stream& stream = current_stream(self.device().index());
     if (trace::active()) trace_launch(name, stream, {}, {self});

@@ -54,9 +54,17 @@ bool shrinks_over_50_times(CaseSchema schema, CaseArguments arguments) {
   return shrinks(0) || shrinks(1);
 }
 
+bool has_mask_of_another_dtype(CaseSchema schema, CaseArguments arguments) {
+  const c10::IValue mask = argument_named("attn_mask", schema, arguments);
+  return mask.isTensor() && mask.toTensor().scalar_type() != at::kBool &&
+         mask.toTensor().dtype() != arguments.front().toTensor().dtype();
+}
+
 constexpr auto kOperatorCases = std::to_array<OperatorCase>({
     {"", "", [](CaseSchema, CaseArguments) { return true; }},
     {"mask-index", " with a mask for an index", &assigns_through_mask},
+    {"mask-of-another-dtype", ": Expected attn_mask dtype to be bool or to match query dtype",
+     &has_mask_of_another_dtype},
     {"rank-8", " with a tensor of 8 dimensions", &has_rank_8},
     {"not-float32-sum", ", unless it sums float32 with include_self,", &is_not_float32_sum},
     {"fractional-correction", " with a fractional correction", &has_fractional_correction},

@@ -200,6 +200,8 @@ void OperatorRules::check_cases(DTypeSet dtypes, c10::ArrayRef<c10::IValue> argu
     } else if (limit.rule->id == rules::kMissingOperator.id) {
       refuse(*limit.rule, concat(call, ": ", settings().chip.name, " lacks this operator"),
              ErrorDomain::kOps, ErrorCode::kNotSupported);
+    } else if (limit.rule->basis == RuleBasis::kKnown) {
+      refuse(*limit.rule, call, ErrorDomain::kOps, ErrorCode::kNotSupported);
     } else {
       refuse(*limit.rule, concat(call, " is not on upstream's support list"));
     }
