@@ -64,7 +64,7 @@ OUTCOMES = {
     "missing-operator": "missing",
     "operator-dtype": "refused",
     "cpu-fallback": "runs on the CPU",
-    "unlisted-call": "warned of",
+    "operator-rank": "warned of",
 }
 CLAIMS = _limits.claims()
 

@@ -178,6 +178,14 @@ def test_scatter_reduce_stays_on_the_device_only_for_a_float32_sum(met):
     assert met == ["cpu-fallback"] * 3
 
 
+def test_where_and_isin_are_documented_up_to_7_dimensions(met):
+    x = ones(torch.float32, *[1] * 8)
+    torch.where(x[0] > 0, x[0], 0), torch.isin(x[0], x)
+    assert met == []
+    torch.where(x > 0, x, 0), torch.isin(x, x[0])
+    assert met == ["operator-rank"] * 2
+
+
 def test_a_fractional_correction_is_made_on_the_cpu(met):
     ones(torch.float32).std(correction=2)
     ones(torch.float32).var(correction=0.5)

@@ -95,7 +95,8 @@ const Rule& rule_of(const Claim& claim) {
     case Strength::kCpu: return rules::kCpuFallback;
     case Strength::kWorks:
     case Strength::kLists:
-    case Strength::kAvoids: return rules::kUnlistedCall;
+    case Strength::kAvoids:
+      return claim.when == "rank-8" ? rules::kOperatorRank : rules::kUnlistedCall;
     default: break;
   }
   if (claim.operators.front() == "cast") return rules::kCastDtype;
