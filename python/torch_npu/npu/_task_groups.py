@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_npu import _C
+from torch_npu._records import record_of
 from torch_npu.npu._calls import Arguments, Operator, Options, launches_work, written_arguments
 from torch_npu.npu.streams import current_stream
 from torch_npu.utils._error_code import ErrCode, graph_error
@@ -31,6 +32,23 @@ def _given_results(func: Operator, args: Arguments, kwargs: Options) -> Any:
         return _FUNCTIONAL
     written = written_arguments(func, args, kwargs)
     return written[0] if len(schema.returns) == 1 else tuple(written[-len(schema.returns) :])
+
+
+def _checked_results(func: Operator, args: Arguments, kwargs: Options) -> Any:
+    """Makes the call, or only its checks if it is attention into given tensors.
+
+    On the host, attention is many steps for each sequence, all of which the capture would drop.
+    """
+    record, results = record_of(func), _given_results(func, args, kwargs)
+    if record is None or record.family != "attention" or results is _FUNCTIONAL:
+        return func(*args, **kwargs)
+
+    def without_bytes(x: torch.Tensor) -> torch.Tensor:
+        return x if x.is_cpu else x.new_empty_strided(x.shape, x.stride(), device="meta")
+
+    shapes, options = tree_map_only(torch.Tensor, without_bytes, (args, kwargs))
+    func(*shapes, **options)
+    return results
 
 
 @dataclasses.dataclass
@@ -74,7 +92,7 @@ class TaskGroup:
         self, func: Operator, args: Arguments, kwargs: Options, replaceable: bool = True
     ) -> Any:
         """The graph drops the call's work, but it checks the arguments and makes the results."""
-        results = func(*args, **kwargs)
+        results = _checked_results(func, args, kwargs)
         call = Call(func, args, kwargs, replaceable=replaceable)
         if func is torch.ops.aten._to_copy.default and results.is_cpu:
             call = Call(_COPIES[0], (results, args[0], True), {}, replaceable=replaceable)

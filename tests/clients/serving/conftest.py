@@ -8,3 +8,4 @@ def on_this_machine_only(monkeypatch, tmp_path):
     monkeypatch.setenv("VLLM_NO_USAGE_STATS", "1")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)  # vllm-ascend writes a folder here.
