@@ -89,13 +89,21 @@ def test_saving_copying_and_printing():
     assert "device='npu:0'" in repr(cast + 0)
 
 
+def test_the_dtypes_of_tiles_change_no_value():
+    codes = torch.arange(64, device="npu").byte().view(4, 16)
+    dtypes = {"customize_dtype": torch.float8_e4m3fn, "input_dtype": torch_npu.float4_e2m1fn_x2}
+    tiled = npu_format_cast(codes, 29, **dtypes)
+    assert get_npu_format(tiled) == 29
+    assert torch.equal(tiled.cpu(), codes.cpu())
+
+
 def test_refusals():
     tensor = torch.ones(2, 2, device="npu")
     for call, message in [
         (lambda: get_npu_format(tensor.cpu()), "must be on the npu device"),
         (lambda: get_storage_size(tensor.cpu()), "must be on the npu device"),
         (lambda: npu_format_cast(tensor, 99), "99 is not a storage format"),
-        (lambda: npu_format_cast(tensor, 29, customize_dtype=1), "customize_dtype"),
+        (lambda: npu_format_cast(tensor, 29, customize_dtype=99), "customize_dtype"),
     ]:
         with pytest.raises(RuntimeError, match=message):
             call()

@@ -86,7 +86,7 @@ def spread(scales, axis, block, length):
 
 def mx_scales(sizes, dtype, scale_alg=0):
     with np.errstate(divide="ignore", invalid="ignore"):
-        if scale_alg == 0:  # Section 6.3 of the OCP Microscaling Formats specification 1.0.
+        if scale_alg == 0:  # The rule of the OCP Microscaling Formats specification.
             exponents = np.floor(np.log2(sizes)) - np.floor(np.log2(largest(dtype)))
         else:
             exponents = np.ceil(np.log2(sizes / largest(dtype)))

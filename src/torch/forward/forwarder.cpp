@@ -18,6 +18,7 @@
 #include "torch/device/storage.h"
 #include "torch/device/streams.h"
 #include "torch/forward/index_guard.h"
+#include "torch/forward/nz_vectors.h"
 #include "torch/forward/operator_traits.h"
 #include "torch/forward/recorded_call.h"
 #include "torch/forward/saturation.h"
@@ -37,12 +38,9 @@ thread_local std::string_view t_presized_family;
 // Whether the outputs that it passes are new, and to be laid out by rows.
 thread_local bool t_restrides_outputs = false;
 
-// The tensors of a long list, such as an optimizer's, are seldom in the CPU's cache.
-void prefetch_twin(const at::Tensor& tensor) {
+const Allocation* allocation_under(const at::Tensor& tensor) {
   const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
-  if (const Allocation* allocation = storage ? allocation_of(storage.data_ptr()) : nullptr) {
-    __builtin_prefetch(allocation->twin.unsafeGetStorageImpl(), /*for a write*/ 1);
-  }
+  return storage ? allocation_of(storage.data_ptr()) : nullptr;
 }
 
 // One call of one operator.
@@ -59,6 +57,9 @@ class ForwardedCall {
     if ((dtypes_ & traits_.rules.ruled_dtypes()) != 0 && t_presized_family != traits_.family)
         [[unlikely]] {
       traits_.rules.check(torch::jit::last(stack_, traits_.argument_count));
+    }
+    if (has_nz_vector_ && t_presized_family != traits_.family) [[unlikely]] {
+      check_nz_vectors(op_.schema(), torch::jit::last(stack_, traits_.argument_count));
     }
     if (t_presized_family == traits_.family) {
       if (t_restrides_outputs) restride_outputs();
@@ -196,7 +197,11 @@ class ForwardedCall {
           must_wait_ = true;  // The caller may change it once we return.
         } else if (!is_scalar) {
           meet(tensor.device());
-          prefetch_twin(tensor);
+          if (const Allocation* allocation = allocation_under(tensor)) {
+            // The tensors of a long list, such as an optimizer's, are seldom in the CPU's cache.
+            __builtin_prefetch(allocation->twin.unsafeGetStorageImpl(), /*for a write*/ 1);
+            has_nz_vector_ |= is_nz_vector(tensor, *allocation);
+          }
           ++tensor_count_;
           any_strided_ |= traits_.results.elementwise && !tensor.is_contiguous();
           dtypes_ |= dtype_bit(tensor.scalar_type());
@@ -314,6 +319,7 @@ class ForwardedCall {
   DTypeSet dtypes_ = 0;
   bool must_wait_ = false;
   bool any_strided_ = false;
+  bool has_nz_vector_ = false;
 };
 
 class Forwarder final : public c10::OperatorKernel {

@@ -10,7 +10,9 @@
 #include "runtime/rule_table.h"
 #include "runtime/rules/breach.h"
 #include "runtime/settings.h"
+#include "torch/device/formats.h"
 #include "torch/device/options.h"
+#include "torch/forward/nz_vectors.h"
 #include "torch/forward/operator_cases.h"
 #include "torch/forward/values.h"
 
@@ -207,6 +209,20 @@ void OperatorRules::check_cases(DTypeSet dtypes, c10::ArrayRef<c10::IValue> argu
     }
     return;
   }
+}
+
+void check_nz_vectors(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments) {
+  const std::string& name = schema.name();
+  const bool adds = name == "aten::addmm" || name == "aten::addmm_";
+  if (t_own_operators > 0 || !(adds || name == "aten::mm" || name == "aten::bmm")) return;
+  const at::Tensor &left = arguments[adds ? 1 : 0].toTensor(),
+                   &right = arguments[adds ? 2 : 1].toTensor();
+  // Only this pair of formats leads to the kernel for weights.
+  if (is_fractal_nz(format_of(left)) || !is_fractal_nz(format_of(right)) || right.dim() < 2) return;
+  if (right.size(-1) != 1 && right.size(-2) != 1) return;
+  refuse(rules::kNzVector,
+         concat(name, ": Not support mat2 n = 1 or k = 1 when format is FRACTAL_NZ, mat2: ",
+                right.sizes()));
 }
 
 void check_cast(ScalarType from, ScalarType to) {

@@ -16,6 +16,7 @@
 #include "torch/device/streams.h"
 #include "torch/forward/aliases.h"
 #include "torch/forward/forwarder.h"
+#include "torch/forward/nz_vectors.h"
 #include "torch/forward/operator_traits.h"
 #include "torch/forward/twins.h"
 #include "torch/measure/timeline.h"
@@ -36,7 +37,8 @@ struct Survey {
     if (!impl.has_storage() || impl.key_set().has_any(kLazyKeys)) return false;
     const c10::DataPtr& data = impl.unsafe_storage().data_ptr();
     const Allocation* allocation = allocation_of(data);
-    if (allocation == nullptr || !is_readable(impl)) return false;
+    if (allocation == nullptr || !is_readable(impl) || is_nz_vector(tensor, *allocation))
+      return false;
     if (device < 0) device = data.device().index();
     dtypes |= dtype_bit(tensor.scalar_type());
     contiguous &= impl.is_contiguous();

@@ -4,6 +4,7 @@
 
 #include "runtime/hooks.h"
 #include "runtime/rule_table.h"
+#include "runtime/settings.h"
 #include "torch/device/formats.h"
 #include "torch/device/options.h"
 #include "torch/device/sharing.h"
@@ -32,8 +33,21 @@ int64_t format_after_cast(const Op& op) {
   return default_format(self.dim());
 }
 
+// On Ascend they choose the size of a tile, and change no value.
+void check_tile_dtypes(const Op& op) {
+  for (const std::string_view name : {"customize_dtype", "input_dtype"}) {
+    const MaybeInt number = op.arguments()[name].toOptional<int64_t>();
+    op.check(!number || dtype_named(*number) != kUndefined, name,
+             " must be a dtype that Ascend has, got number ", number.value_or(0));
+  }
+  op.limit(rules::kMissingOperator,
+           !op.arguments().given("customize_dtype") || (settings().chip.family & kFromA2) != 0,
+           "customize_dtype is not supported by the current soc version");
+}
+
 template <bool kInPlace>
 void format_cast(Op& op, Out y) {
+  check_tile_dtypes(op);
   const int64_t format = format_after_cast(op);
   y = self_of(op);
   if (format == format_of(*y)) return;
@@ -100,7 +114,7 @@ const Operator kFormatCast({
     .examples = "half(n, 32), 29",
     .body = format_cast<false>,
     .form = Form::kLabel,
-    .unsupported = "customize_dtype input_dtype",
+    .hints = "customize_dtype input_dtype",
     .format_form = "cast",
 });
 
@@ -116,7 +130,7 @@ const Operator kFormatCastInPlace({
     .examples = "half(n, 32), 29",
     .body = format_cast<true>,
     .form = Form::kLabel,
-    .unsupported = "customize_dtype input_dtype",
+    .hints = "customize_dtype input_dtype",
     .format_form = "untraced",
 });
 
