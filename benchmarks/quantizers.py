@@ -4,11 +4,13 @@ Three are also written in PyTorch's operators, and compiled by torch.compile wit
 """
 
 import functools
+import importlib
 import os
 from collections.abc import Callable
 from typing import Any
 
 os.environ["ANYNPU_CHIP"] = "950"
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # Starting a pool takes longer than it saves.
 
 import peer
 import torch
@@ -54,12 +56,9 @@ def microseconds(call: Callable[[], object], engine: str, device: str) -> float:
     return timing.wall_time(run, device, 5)
 
 
-def time_compiled(engine: str) -> dict[str, float]:
-    x = make_input(engine, engine)
-    return {
-        label: microseconds(functools.partial(torch.compile(function), x), engine, engine)
-        for label, function in IN_PYTORCH.items()
-    }
+def time_compiled(label: str, engine: str) -> float:
+    compiled = torch.compile(IN_PYTORCH[label])
+    return microseconds(functools.partial(compiled, make_input(engine, engine)), engine, engine)
 
 
 def quantizers(x: Tensor) -> dict[str, Callable[[], Any]]:
@@ -85,28 +84,38 @@ def quantizers(x: Tensor) -> dict[str, Callable[[], Any]]:
     }
 
 
-def main() -> None:
-    engine = peer.engine_device()
+def load_compiler() -> None:
+    importlib.import_module("torch._inductor.compile_fx")
+
+
+def time_quantizers(engine: str) -> dict[str, float]:
     x = make_input(engine, "npu")
-    calls = quantizers(x)
+    calls, times = quantizers(x), {}
     for label, function in IN_PYTORCH.items():
         codes, expected = calls[label]()[0][:64], function(x[:64].cpu())[0].view(64, -1)
         assert torch.equal(codes.cpu().float(), expected.float()), f"{label} is wrong"
-    compiled = peer.natively(time_compiled, engine)
 
     print(f"bfloat16 {list(x.shape)}")
-    print(
-        f"{'':22}{'us':>9}{'GB/s':>8}{'copy, us':>10}{'of the limit':>14}{'torch.compile, us':>19}"
-    )
+    print(f"{'':22}{'us':>9}{'GB/s':>8}{'copy, us':>10}{'of the limit':>14}")
     for label, call in calls.items():
         moved = x.nbytes + sum(result.nbytes for result in call())
-        source = torch.zeros(moved // 32 * 16, dtype=torch.uint8, device="npu")
+        source = torch.ones(moved // 32 * 16, dtype=torch.uint8, device="npu")
         copy = microseconds(functools.partial(torch.clone, source), engine, "npu")
-        time = microseconds(call, engine, "npu")
-        other = f"{compiled[label]:19.0f}" if label in compiled else ""
-        print(
-            f"{label:22}{time:9.0f}{moved / time / 1e3:8.1f}{copy:10.0f}{copy / time:14.0%}{other}"
-        )
+        time = times[label] = microseconds(call, engine, "npu")
+        rate = moved / time / 1e3
+        print(f"{label:22}{time:9.0f}{rate:8.1f}{copy:10.0f}{copy / time:14.0%}", flush=True)
+    return times
+
+
+def main() -> None:
+    with peer.Process() as native:
+        native.submit(load_compiler)
+        engine = peer.engine_device()
+        ours = time_quantizers(engine)
+        print(f"\n{'torch.compile':22}{'us':>9}{'times ours':>12}")
+        for label in IN_PYTORCH:
+            time = native.call(time_compiled, label, engine)
+            print(f"{label:22}{time:9.0f}{time / ours[label]:12.2f}", flush=True)
 
 
 if __name__ == "__main__":

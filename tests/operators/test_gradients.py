@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torch_npu
-from operators.sweep import REFUSED, computes, each_example, each_tensor, tensors_in
+from operators.sweep import REFUSED, computes, each_example, each_tensor, is_narrow, tensors_in
 from support import run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -27,7 +27,9 @@ def outputs(record, arguments):
     torch.manual_seed(0)
     arguments = each_tensor(torch.clone, arguments)
     results = tensors_in([record.op(**arguments), [arguments.get(name) for name in record.writes]])
-    return [one for one in results if one.is_floating_point() and one.numel() > 0]
+    return [
+        one for one in results if one.is_floating_point() and not is_narrow(one) and one.numel()
+    ]
 
 
 def directions_like(tensors, seed):

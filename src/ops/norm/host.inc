@@ -21,7 +21,8 @@ void normalize_rows(const RmsNorm& norm, int64_t begin, int64_t end) {
       const Floats values = load(x + i, count);
       return values * values;
     });
-    const float rstd = 1 / std::sqrt(squares / static_cast<float>(width) + norm.epsilon);
+    const double mean = squares / static_cast<float>(width) + norm.epsilon;
+    const auto rstd = static_cast<float>(1 / std::sqrt(mean));  // Rounded once, as Ascend's is.
     norm.rstd[row] = rstd;
     for_each_vector(width, [=](int64_t i, int64_t count) {
       store(y + i, load(x + i, count) * rstd * (load(gamma + i, count) + offset), count);

@@ -102,6 +102,8 @@ void transpose_quant_batchmatmul(Op& op, Out y) {
   check_order(op, "perm_x1", op.integers("perm_x1"), {1, 0, 2}, {1, 0, 2});
   const bool turned = check_order(op, "perm_x2", op.integers("perm_x2"), {0, 1, 2}, {0, 2, 1});
   check_order(op, "perm_y", op.integers("perm_y"), {1, 0, 2}, {1, 0, 2});
+  const int64_t factor = op.arguments()["batch_split_factor"].toOptional<int64_t>().value_or(1);
+  op.check(factor == 1, "batch_split_factor must be 1, got ", factor);
   const DType dtype1 = check_real_dtype(op, x1, "x1_dtype"),
               dtype2 = check_real_dtype(op, x2, "x2_dtype");
   op.check_dtype("x1", dtype1, {kFloat8E4M3, kFloat8E5M2, kHiFloat8});
@@ -217,7 +219,7 @@ const Operator kTransposeQuantBatchMatmul({
                 "x2_scale=powers(2, 1, 16, 2)",
     .body = transpose_quant_batchmatmul,
     .chips = k950,
-    .unsupported = "bias batch_split_factor",
+    .unsupported = "bias",
 });
 
 }  // namespace anynpu::backend::matmul
