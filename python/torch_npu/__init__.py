@@ -22,6 +22,7 @@ if torch.__version__.partition("+")[0] != __version__.partition("+")[0]:
 from torch_npu import _activation, distributed, multiprocessing, npu, optim, utils
 from torch_npu._dtype_codes import DTYPE_CODES as _DTYPE_CODES
 from torch_npu._formats import Format, get_npu_format
+from torch_npu._formats import npu_format_cast as npu_format_cast
 from torch_npu._silent_check.checksum import matmul_checksum
 from torch_npu.utils.hif8_tensor import _HiFloat8Tensor as HiFloat8Tensor
 

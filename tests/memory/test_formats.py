@@ -95,6 +95,7 @@ def test_the_dtypes_of_tiles_change_no_value():
     tiled = npu_format_cast(codes, 29, **dtypes)
     assert get_npu_format(tiled) == 29
     assert torch.equal(tiled.cpu(), codes.cpu())
+    assert get_npu_format(npu_format_cast(codes, 29, torch.int8)) == 29
 
 
 def test_refusals():
