@@ -39,8 +39,10 @@ def outcome(expression, evaluate):
             evaluate(expression, {"torch": torch, "torch_npu": torch_npu, "F": F, "t": t})
             torch.npu.synchronize()
         except RuntimeError as error:
-            rule = re.search(r"\[chip rule (.*?)]", str(error))
-            return f"refuse {rule[1]}" if rule else f"error {error!r:.200}"
+            if rule := re.search(r"\[chip rule (.*?)]", str(error)):
+                return f"refuse {rule[1]}"
+            if "chip rule" not in str(caught[-1].message if caught else ""):
+                return f"error {error!r:.200}"  # Else CUDA may lack the dtype that was warned of.
     rules = re.findall(r"\[chip rule (.*?)]", " ".join(str(one.message) for one in caught))
     return " ".join(["warn", *rules]) if rules else "accept"
 

@@ -141,7 +141,7 @@ def probes() -> dict[str, str]:
     return dict(sorted(calls.items()))
 
 
-class Inputs:
+class Inputs(dict):  # type: ignore[type-arg]
     """The names in a probe. Each tensor is new, and made on the CPU, so that it needs no kernel."""
 
     def __init__(self, dtype: str, device: str) -> None:
@@ -170,7 +170,7 @@ class Inputs:
             "mask": lambda: torch.ones(4, 4, dtype=torch.bool).to(device),
         }
 
-    def __getitem__(self, name: str) -> Any:
+    def __missing__(self, name: str) -> Any:
         return self._makers[name]()
 
 
