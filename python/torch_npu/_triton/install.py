@@ -39,7 +39,8 @@ def _take_launches(is_supported: bool) -> None:
     stock = triton.JITFunction.run
 
     def run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        if (tensor := _first_tensor(args, kwargs)) is not None and tensor.is_cuda:
+        tensor = args[0] if args and type(args[0]) is torch.Tensor else _first_tensor(args, kwargs)
+        if tensor is not None and tensor.is_cuda:
             return stock(self, *args, grid=grid, warmup=warmup, **kwargs)
         if (launcher := vars(self).get("_npu_launcher")) is None:
             if not is_supported:

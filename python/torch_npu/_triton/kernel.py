@@ -29,12 +29,6 @@ def _call(arguments: list[Any]) -> tuple[()]:
     return ()
 
 
-@functools.cache
-def _in_turn(device: int) -> Callable[[list[Any]], Any]:
-    """Calls code on the engine, behind the work of the device's current stream."""
-    return _C._CompiledGraph(_call, device, [])
-
-
 class Kernel:
     """What a launch returns."""
 
@@ -58,38 +52,41 @@ class Kernel:
         program = self._trace()
         self.name, self._function, self._device = program.name, function, device
         self._names = [name for name, _ in program.parameters]
-        self._paths = [path for _, path in program.parameters]
-        self._is_flat = all(len(path) == 1 for path in self._paths)
+        paths = [path for _, path in program.parameters]
+        self._indices = [path[0] for path in paths]
+        self._in_tuples = [(i, path) for i, path in enumerate(paths) if len(path) > 1]
         self._pointers = [i for i, x in enumerate(program.body.arguments) if x.type.is_pointer]
         self._reads, self._writes = pointers.reads_and_writes(program)
-        kinds = [_at(types, path) for path in self._paths]
+        kinds = [_at(types, path) for path in paths]
         limits.check_kernel(program, kinds, bool(settings.get("multibuffer", True)))
 
         code: _Code | None = None
         if gpu is not None:
             from torch_npu._triton.gpu.compiler import compile_for_gpu
 
-            facts = [_at([fact for _, fact in signature], path) for path in self._paths]
+            facts = [_at([fact for _, fact in signature], path) for path in paths]
             try:
                 code = compile_for_gpu(program, kinds, facts, settings, gpu)
             except Uncompilable as reason:
                 _notice(function, str(reason))
         self.is_compiled = code is not None
         self._code = code or Interpreter(program)
+        # Calls it on the engine, behind the work of the device's current stream.
+        self._in_turn = _C._CompiledGraph(_call, device, []).__call__
 
     def launch(self, grid: Grid, arguments: Sequence[Any]) -> None:
         device = self._device
-        if self._is_flat:
-            values = [arguments[index] for (index,) in self._paths]
-        else:
-            values = [_at(arguments, path) for path in self._paths]
+        values = [*map(arguments.__getitem__, self._indices)]
+        for position, path in self._in_tuples:
+            values[position] = _at(arguments, path)
         for position in self._pointers:
             tensor = values[position]
             if type(tensor) is not torch.Tensor or tensor.is_cuda or tensor.get_device() != device:
                 values[position] = self._tensor_behind(position, tensor)
-        limits.check_grid(self.name, grid)
-        if not all(grid):
-            return
+        if not 0 < grid[0] * grid[1] * grid[2] <= limits.MAX_PROGRAMS:
+            if not all(grid):
+                return
+            limits.refuse_grid(self.name, grid)
         if _C._is_tracing():
             reads, writes = ([values[i] for i in part] for part in (self._reads, self._writes))
             _C._trace_launch(f"Triton kernel {self.name}", reads, writes)
@@ -99,9 +96,9 @@ class Kernel:
                 alias = values[position].detach()
                 values[position] = alias if alias.is_cpu else _C._weak_ref_tensor(alias)
             if not self.is_compiled:
-                _C._run_at_replay(lambda: _in_turn(device)([self._code, grid, values]))
+                _C._run_at_replay(lambda: self._in_turn([self._code, grid, values]))
                 return
-        _in_turn(device)([self._code, grid, values])
+        self._in_turn([self._code, grid, values])
 
     def _tensor_behind(self, position: int, argument: Any) -> torch.Tensor:
         tensor = getattr(argument, "base", argument)  # What triton.reinterpret gives has one.

@@ -1,5 +1,6 @@
 """Takes `kernel[grid](...)` to the `Kernel` for its arguments."""
 
+import functools
 import operator
 from typing import Any
 
@@ -49,7 +50,7 @@ class Launcher:
         if device < 0:
             device = _C._npu_getDevice()
         # To a dict, 1, 1.0 and True are one key.
-        kinds = [type(values[index]) for index in self._constants]
+        kinds = map(type, map(values.__getitem__, self._constants))
         key = (device, interprets, function.src, *signature, *kinds, *settings.items())
         try:
             kernel = self._kernels.get(key)
@@ -66,7 +67,8 @@ class Launcher:
                     f"{value} to {scope.get(name)}"
                 )
         if not warmup:
-            kernel.launch(_grid(grid(arguments) if callable(grid) else grid), values)
+            sizes = grid(arguments) if callable(grid) else grid
+            kernel.launch(_grid(*map(operator.index, sizes)), values)
         return kernel
 
 
@@ -76,8 +78,9 @@ def _hashable(value: Any) -> Any:
     return value if isinstance(value, JITCallable) else repr(value)
 
 
-def _grid(sizes: Any) -> Grid:
-    x, y, z, *_ = *map(operator.index, sizes), 1, 1, 1
+@functools.lru_cache(maxsize=1024)
+def _grid(*sizes: int) -> Grid:
+    x, y, z, *_ = *sizes, 1, 1, 1
     if not 1 <= len(sizes) <= 3 or min(x, y, z) < 0:
         raise ValueError(f"A grid has one to three sizes, none of them negative, got {sizes}")
     return x, y, z

@@ -7,7 +7,7 @@ from typing import Any
 from torch_npu import _C
 from torch_npu._triton.program import VIEWS, Block, Op, Program, Value, flows
 
-_MAX_PROGRAMS = 65535
+MAX_PROGRAMS = 65535
 _Counted = dict[Value, int]  # The bytes that each block takes.
 
 
@@ -16,15 +16,12 @@ def buffer_bytes() -> int:
     return (256 if _C._chip().family == "950" else 192) * 1024
 
 
-def check_grid(name: str, grid: tuple[int, int, int]) -> None:
-    count = grid[0] * grid[1] * grid[2]
-    if count > _MAX_PROGRAMS and not _loops_over_programs():
+def refuse_grid(name: str, grid: tuple[int, int, int]) -> None:
+    """For one of more than MAX_PROGRAMS."""
+    if os.environ.get("TRITON_ALL_BLOCKS_PARALLEL", "").lower() not in ("1", "true"):
+        count = grid[0] * grid[1] * grid[2]
         detail = f"{name}: the grid {grid} has {count} programs, but coreDim is at most 65535"
         _C._refuse("triton-grid", detail)
-
-
-def _loops_over_programs() -> bool:
-    return os.environ.get("TRITON_ALL_BLOCKS_PARALLEL", "").lower() in ("1", "true")
 
 
 def check_kernel(program: Program, types: Sequence[Any], double_buffered: bool) -> None:

@@ -84,13 +84,15 @@ def compile_for_gpu(
                 kernel._init_handles()
         except triton.OutOfResources as error:
             raise Uncompilable(f"needs {error.required} of {error.name} for it") from error
-    function, metadata = kernel.function, kernel.packed_metadata
+    run, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
     current_stream = torch._C._cuda_getCurrentRawStream
-    is_pointer = [argument.type.is_pointer for argument in program.body.arguments]
+    pointers = [i for i, argument in enumerate(program.body.arguments) if argument.type.is_pointer]
 
     def launch(grid: tuple[int, int, int], values: Sequence[Any]) -> None:
         # Of a tensor, Triton would ask the CUDA driver again where its memory is.
-        numbers = [x.data_ptr() if flag else x for x, flag in zip(values, is_pointer, strict=True)]
-        kernel.run(*grid, current_stream(gpu), function, metadata, None, None, None, *numbers)
+        call = [*grid, current_stream(gpu), function, metadata, None, None, None, *values]
+        for position in pointers:
+            call[9 + position] = values[position].data_ptr()
+        run(*call)
 
     return launch
