@@ -35,6 +35,8 @@ constexpr auto kNamedDTypes = std::to_array<NamedDType>({
     {23, "float8_e5m2", "DT_FLOAT8_E5M2"},
     {26, "float8_e4m3fnuz", "DT_FLOAT8_E4M3FNUZ"},
     {25, "float8_e5m2fnuz", "DT_FLOAT8_E5M2FNUZ"},
+    {44, "float8_e8m0fnu", "DT_FLOAT8_E8M0"},
+    {45, "float4_e2m1fn_x2", "DT_FLOAT4_E2M1"},
 });
 
 constexpr auto kDTypeGroups = std::to_array<std::pair<std::string_view, DTypeSet>>({

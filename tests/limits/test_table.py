@@ -78,6 +78,7 @@ def test_other_chips_borrow_refusals_as_warnings():
         "t(torch.complex64, 4)[t(torch.int64, 2)]": "warn unlisted-call",
         "t(torch.uint8, 2).masked_fill(t(torch.bool, 2), 0)": "refuse operator-dtype",
         "torch.cat([t(torch.float8_e5m2, 2)] * 2).float()": "accept",
+        "t(torch.uint8, 2).view(torch.float8_e8m0fnu).zero_()": "accept",
         "t(torch.float64, 2) == 1": "accept",
     }
     assert outcomes(calls, ANYNPU_CHIP="950") == calls

@@ -12,13 +12,16 @@ NUMBERS = [0, -1, -7, 3, 2**31 - 1, 2**31, 2**63 - 1, -(2**63)]
 
 
 def spoilt_tensors(tensor):
-    yield from (tensor.new_zeros(()), tensor.new_zeros(0), tensor[None], tensor.flatten(), None)
+    bits = tensor.detach().view(torch.uint8) if is_narrow(tensor) else tensor  # For A2's kernels.
+    yield from (bits.new_zeros(shape).view(tensor.dtype) for shape in ((), 0))
+    yield from (tensor[None], tensor.flatten(), None)
     yield from (tensor.to(dtype) for dtype in (torch.int64, torch.int8, torch.float32, torch.half))
     yield tensor.cpu() if tensor.is_npu else tensor.npu()
     yield tensor.new_ones(()).expand(tensor.shape)
     for axis, size in enumerate(tensor.shape):
         yield from (tensor.narrow(axis, 0, n).clone() for n in {0, 1, size - 1} if 0 <= n < size)
-        yield torch.cat([tensor, tensor], axis)
+        twice = torch.cat([bits, bits], axis)
+        yield twice.view(tensor.dtype) if is_narrow(tensor) else twice
     if tensor.dtype in (torch.int32, torch.int64):
         limits = torch.iinfo(tensor.dtype)
         yield from (torch.full_like(tensor, n) for n in (limits.min, -1, 1000, limits.max))

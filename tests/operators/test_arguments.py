@@ -13,6 +13,7 @@ from operators.sweep import (
     each_example,
     each_record,
     each_tensor,
+    is_narrow,
     outcome,
     spoilt,
     tensors_in,
@@ -137,6 +138,8 @@ def test_a_list_of_integers_may_hold_tensors(example):
 @each_example(computes)
 def test_strides_change_no_value(example):
     def spread(tensor):
+        if is_narrow(tensor):
+            return spread(tensor.view(torch.uint8)).view(tensor.dtype)
         return torch.stack([tensor, tensor], -1)[..., 1]
 
     actual = outcome(example.record, each_tensor(spread, example.on("npu")))

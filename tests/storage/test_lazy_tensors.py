@@ -140,7 +140,11 @@ def test_lazy_views_do_not_go_to_other_processes(kind):
         lambda x, y: x.copy_(y.cpu() * 2),
         lambda x, y: x.t()[1:].mul_(2),
         lambda x, y: x.index_put_((torch.tensor([1], device=y.device),), y[:1]),
-        lambda x, y: torch.mm(torch.eye(2).to(y) * 2, y, out=x),
+        lambda x, y: (
+            torch.cumsum(y, 0, out=x)  # Ascend has no complex products.
+            if y.is_complex()
+            else torch.mm(torch.eye(2).to(y) * 2, y, out=x)
+        ),
         lambda x, y: torch.cat([y[1:], y[:1]], out=x),
         lambda x, y: x.data.zero_(),
         lambda x, y: x.t_(),

@@ -68,7 +68,7 @@ ArgumentLimit weigh(const Claims& all, std::string_view argument, Families chip)
   const Evidence a2(all, argument, kA2);
   ArgumentLimit limit{.argument = argument, .refusals = own.refusals()};
   const DTypeSet refused_on_a2 = ArgumentLimit{.refusals = a2.refusals()}.refused();
-  const DTypeSet native = chip == k950 ? parse_dtypes("float8") : 0;
+  const DTypeSet native = chip == k950 ? parse_dtypes("float8 float8_e8m0fnu float4_e2m1fn_x2") : 0;
   const DTypeSet borrowed = refused_on_a2 & ~own.shown_to_work() & ~native;
   const DTypeSet avoided =
       own.named(Strength::kAvoids) & ~own.named(Strength::kWorks) & ~own.named(Strength::kOnly);
