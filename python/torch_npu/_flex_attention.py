@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_npu._patches import Patch
 
-_AUTOCAST = torch.DispatchKey.AutocastPrivateUse1
+_AUTOCAST = torch.DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
 
 
 def install() -> None:
@@ -22,11 +22,11 @@ def install() -> None:
 
     def autocast(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **named: Any) -> Any:
         dtype = torch.get_autocast_dtype("npu")
-        inputs = [
+        query, key, value = (
             one if one.dtype == torch.float64 else one.to(dtype) for one in (query, key, value)
-        ]
+        )
         with torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(_AUTOCAST)):
-            return flex_attention(*inputs, *rest, **named)
+            return flex_attention(query, key, value, *rest, **named)
 
     Patch("flex_attention knows the devices by a fixed list.").set(
         module, _validate_device=validate_device

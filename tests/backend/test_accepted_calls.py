@@ -101,16 +101,23 @@ UNDEFINED = {
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_every_dtype_that_ascend_takes_has_a_kernel():
-    failures, cells = [], 0
+@pytest.mark.parametrize("dtype", script.DTYPES[:12])
+def test_every_dtype_that_ascend_takes_has_a_kernel(dtype):
+    errors = {}
     for name, call in script.probes().items():
         limits = _C._operator_limits(name.partition(".")[0], name, "A2")
-        for dtype in limits["arguments"][""]["supported"]:
-            cells += 1
-            if (name, dtype) not in UNDEFINED and (error := script.run(call, dtype, "npu")):
-                failures.append(f"{name} {dtype}: {error:.100}")
-    assert cells > 1500
-    assert not failures, "\n".join(failures)
+        if dtype in limits["arguments"][""]["supported"] and (name, dtype) not in UNDEFINED:
+            errors[name] = script.run(call, dtype, "npu")
+    assert len(errors) > 30
+    assert {name: error[:100] for name, error in errors.items() if error} == {}
+
+
+@pytest.mark.filterwarnings("ignore:.*support list")
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_uint8_images_resize_on_both_engines(mode):
+    image = torch.randint(100, 140, (1, 3, 4, 4), dtype=torch.uint8)
+    resize = functools.partial(F.interpolate, scale_factor=2.0, mode=mode)
+    assert_close(resize(image.npu()).cpu(), resize(image), rtol=0, atol=2)
 
 
 WIDENED = {

@@ -230,7 +230,10 @@ def test_attention_reaches_the_fused_kernels(backend, head):
     ours = [t.npu().requires_grad_() for t in inputs]
     with nn.attention.sdpa_kernel(getattr(nn.attention.SDPBackend, backend)):
         out = F.scaled_dot_product_attention(*ours, is_causal=True)
-    assert "ScaledDotProduct" in out.grad_fn.name()
+    copied = out.grad_fn.name() == "CloneBackward0"  # To make it contiguous.
+    assert (
+        "ScaledDotProduct" in (out.grad_fn.next_functions[0][0] if copied else out.grad_fn).name()
+    )
     theirs = [t.double().requires_grad_() for t in inputs]
     expected = F.scaled_dot_product_attention(*theirs, is_causal=True)
     torch.testing.assert_close(

@@ -284,6 +284,20 @@ def test_older_chips_saturate(setting):
     assert "Gradient overflow" in run_python(SATURATING, **setting).stdout
 
 
+def test_graphs_and_compiled_code_saturate():
+    code = """
+        x = torch.full((1, 1, 2, 2), 300.0).half().npu()
+        def step(x):
+            return torch.nn.functional.max_pool2d(x * x, 2)
+        graph = torch.npu.NPUGraph()
+        with torch.npu.graph(graph):
+            captured = step(x)
+        graph.replay()
+        print(captured.item(), torch.npu.get_npu_overflow_flag(), torch.compile(step)(x).item())
+    """
+    assert run_python(code, ANYNPU_CHIP="310P").stdout.split() == ["65504.0", "True", "65504.0"]
+
+
 def test_waivers_give_pytorchs_results():
     code = """
         from torch.nn.functional import gelu, max_pool2d

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdint>
 #include <span>
 
 #include "runtime/devices.h"
@@ -24,6 +25,7 @@ struct Gap {
   bool (*pays)(Arguments) = nullptr;
   // Where no wider dtype is exact: gives the result in int64. Empty if an argument is faulty.
   at::Tensor (*compose)(Arguments) = nullptr;
+  bool gives_pixels = false;  // Rounded to the nearest uint8, as the CPU's kernel does.
 };
 
 namespace {
@@ -80,6 +82,8 @@ constexpr auto kGaps = std::to_array<Gap>({
     {"normal_", kWholeNumbers | kTruth, kWholeNumbers | kTruth},
     {"uniform_", kWholeNumbers, kWholeNumbers, at::kDouble},
     {"max_unpool*", kWholeNumbers, kWholeNumbers, at::kDouble},
+    {.op = "upsample_bi*", .on_cuda = dtype_bit(at::kByte), .gives_pixels = true},
+    {.op = "_upsample_bi*", .on_cuda = dtype_bit(at::kByte), .gives_pixels = true},
     {.op = "dot", .on_cuda = kWholeNumbers, .compose = &whole_dot},
     {.op = "addmv*", .on_cuda = kWholeNumbers, .compose = &whole_addmv},
 
@@ -157,6 +161,7 @@ bool OperatorGap::fill(const c10::OperatorHandle& op, torch::jit::Stack& stack) 
   if (gap_->compose == nullptr) {
     call_widened(op, stack, *dtype, gap_->wide, [&] {
       op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), &stack);
+      if (gap_->gives_pixels) stack.back().toTensor().round_().clamp_(0, UINT8_MAX);
     });
     return true;
   }
