@@ -6,6 +6,7 @@
 #include "runtime/capture.h"
 #include "runtime/devices.h"
 #include "runtime/engine.h"
+#include "runtime/memory/device_memory.h"
 #include "torch/device/storage.h"
 #include "torch/device/streams.h"
 #include "torch/npu_ops/core/record.h"
@@ -44,6 +45,12 @@ void empty_with_swapped_memory(Op& op, Out y) {
 
   at::globalContext().lazyInitDevice(c10::kPrivateUse1);
   refuse_in_capture(current_stream(device), "empty_with_swapped_memory");
+  // CUDA takes minutes to find that it cannot pin hundreds of gigabytes.
+  const DeviceMemory& memory = DeviceMemory::of(device);
+  const auto most = static_cast<size_t>(static_cast<double>(memory.capacity()) * memory.fraction());
+  TORCH_CHECK_WITH(OutOfMemoryError, bytes <= most, "empty_with_swapped_memory: no room for ",
+                   format_bytes(bytes), ": one tensor may have as much as the device, ",
+                   format_bytes(most));
   const c10::Storage host = pinned_bytes(bytes);
   y = at::detail::make_tensor<c10::TensorImpl>(borrow_bytes(host.data(), bytes, npu(device), host),
                                                c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
