@@ -32,6 +32,7 @@ void bind_options(const py::handle& group) {
            [](const GroupOptions& self, const py::dict& /*memo*/) {
              return c10::make_intrusive<GroupOptions>(self);
            })
+      .def_readonly("_given_op_timeout", &GroupOptions::op_timeout)
       // Ascend's reads 10 s until it is set, and no call is held to that.
       .def_property(
           "op_timeout",

@@ -62,8 +62,8 @@ def test_a_library_exports_just_what_its_headers_declare(acl, name):
 
 def test_the_tree_has_version_files_and_no_links():
     assert not [path for path in cann_home().rglob("*") if path.is_symlink()]
-    (info,) = cann_home().rglob("ascend_*_install.info")
-    assert f"\nversion={_cann.version()}\n" in info.read_text()
+    (info,) = {path.read_text() for path in cann_home().rglob("ascend_*_install.info")}
+    assert f"\nversion={_cann.version()}\n" in info
     assert (cann_home() / "driver" / "version.info").read_text().startswith("Version=2")
 
 

@@ -102,7 +102,7 @@ def _timeout(options: ProcessGroupHCCL.Options) -> timedelta:
         execution = timedelta(seconds=float(seconds))
     except (ValueError, OverflowError):
         raise ValueError(f"HCCL_EXEC_TIMEOUT must be in seconds, got {seconds!r}") from None
-    limits = [limit for limit in (options.op_timeout, execution) if limit > timedelta(0)]
+    limits = [limit for limit in (options._given_op_timeout, execution) if limit > timedelta(0)]
     return min([options._timeout, *limits])
 
 

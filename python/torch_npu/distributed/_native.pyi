@@ -7,6 +7,7 @@ class ProcessGroupHCCL(Backend):
     class Options(Backend.Options):
         def __init__(self) -> None: ...
         op_timeout: timedelta
+        _given_op_timeout: timedelta
         is_high_priority_stream: bool
         group_id: str
         hccl_config: dict[str, int | str]
