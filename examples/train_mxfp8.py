@@ -69,7 +69,7 @@ class MxLinear(nn.Module):
         if x.numel() == 0:  # An expert may get no tokens, and Ascend takes no empty product.
             return nn.functional.linear(x, self.weight, self.bias)
         rows: Tensor = MxProduct.apply(x.flatten(0, -2).bfloat16(), self.weight.bfloat16())
-        return rows.unflatten(0, x.shape[:-1]) + self.bias.bfloat16()
+        return rows.view(*x.shape[:-1], -1) + self.bias.bfloat16()
 
 
 def use_mxfp8(module: nn.Module) -> None:

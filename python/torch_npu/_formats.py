@@ -15,6 +15,6 @@ def get_npu_format(tensor: torch.Tensor) -> Format:
 def npu_format_cast(*args: Any, **kwargs: Any) -> torch.Tensor:
     """The operator. As in upstream's manual, `customize_dtype` may also come third."""
     if len(args) == 3:
-        args, kwargs = args[:2], {"customize_dtype": args[2], **kwargs}
+        return npu_format_cast(args[0], args[1], customize_dtype=args[2], **kwargs)
     cast: torch.Tensor = torch.ops.npu.npu_format_cast(*args, **kwargs)
     return cast

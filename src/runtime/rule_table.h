@@ -184,9 +184,10 @@ inline constexpr Rule kScaleLayout{
 
 inline constexpr Rule kWeightFormat{
     "weight-format", kAllFamilies, RuleBasis::kKnown,
-    "`npu_quant_matmul` takes its weight in a base format or FRACTAL_NZ, and "
-    "`npu_dual_level_quant_matmul` only in FRACTAL_NZ.",
-    "Call npu_format_cast(weight, 29)."};
+    "`npu_quant_matmul` takes its weight in a base format or FRACTAL_NZ, "
+    "`npu_dual_level_quant_matmul` only in FRACTAL_NZ, and `npu_convert_weight_to_int4pack` only "
+    "if it is contiguous.",
+    "Call weight.contiguous() or npu_format_cast(weight, 29)."};
 
 inline constexpr Rule kNzVector{
     "nz-vector", k310P | kA2 | kA3, RuleBasis::kKnown,
