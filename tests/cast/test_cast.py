@@ -44,8 +44,8 @@ def test_prefetch_takes_any_offset_within_the_tensor():
 @pytest.mark.parametrize(
     ("name", "args", "message"),
     [
-        ("npu_dtype_cast", (X, 296), "got number 296"),
-        ("npu_dtype_cast", (X, torch.half, 296), "input_dtype is not supported"),
+        ("npu_dtype_cast", (X, 285), "got number 285"),
+        ("npu_dtype_cast", (X, torch.half, torch.int8), "input_dtype is not supported"),
         ("npu_confusion_transpose", (X, [0, 0], [6], True), "each of 2 axes once"),
         ("npu_confusion_transpose", (X, [1, 0], [7], True), "invalid for input of size 6"),
         ("npu_confusion_transpose_backward", (X, [0, 5], [3, 2], False), "each of 2 axes once"),

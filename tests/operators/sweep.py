@@ -12,6 +12,10 @@ NUMBERS = [0, -1, -7, 3, 2**31 - 1, 2**31, 2**63 - 1, -(2**63)]
 
 
 def spoilt_tensors(tensor):
+    if is_narrow(tensor):
+        for one in spoilt_tensors(tensor.view(torch.uint8)):
+            yield one.view(tensor.dtype) if one is not None and one.dtype == torch.uint8 else one
+        return
     bits = tensor.detach().view(torch.uint8) if is_narrow(tensor) else tensor  # For A2's kernels.
     yield from (bits.new_zeros(shape).view(tensor.dtype) for shape in ((), 0))
     yield from (tensor[None], tensor.flatten(), None)

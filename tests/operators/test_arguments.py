@@ -140,7 +140,8 @@ def test_strides_change_no_value(example):
     def spread(tensor):
         if is_narrow(tensor):
             return spread(tensor.view(torch.uint8)).view(tensor.dtype)
-        return torch.stack([tensor, tensor], -1)[..., 1]
+        plain = tensor.view(torch.uint8) if is_narrow(tensor) else tensor
+        return torch.stack([plain, plain], -1)[..., 1].view(tensor.dtype)
 
     actual = outcome(example.record, each_tensor(spread, example.on("npu")))
     torch.testing.assert_close(

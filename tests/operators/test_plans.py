@@ -16,9 +16,11 @@ import torch_npu
 from operators.sweep import (
     REFUSED,
     assert_same,
+    comparable,
     computes,
     each_example,
     each_tensor,
+    is_narrow,
     spoilt,
     tensors_in,
 )
@@ -154,7 +156,16 @@ def test_aot_autograd_gives_the_same_results_writes_and_gradients(example):
 
 @each_example(lambda example: example.record.form == "opaque" and not example.record.writes)
 def test_nothing_else_is_written_or_shared(example):
-    torch.library.opcheck(example.record.op, (), example.on("npu"), test_utils="test_schema")
+    arguments = example.on("npu")
+    if not any(map(is_narrow, tensors_in(arguments))):
+        torch.library.opcheck(example.record.op, (), arguments, test_utils="test_schema")
+        return
+    # opcheck cannot compare such tensors.
+    results, given = tensors_in(example.record.op(**arguments)), tensors_in(arguments)
+    assert not any(torch._C._is_alias_of(result, one) for result in results for one in given)
+    assert_same(
+        each_tensor(comparable, given), each_tensor(comparable, tensors_in(example.on_cpu()))
+    )
 
 
 def test_a_size_that_only_data_can_tell_is_checked_when_the_call_runs():

@@ -110,7 +110,7 @@ def test_dtype_codes():
         (torch.int32, (hifloat8,), "self must be float32 or float16 or bfloat16"),
         (torch.float32, (torch.half, hifloat8), "1-byte elements"),
         (torch.uint8, (torch.int32, hifloat8), "dtype must be float32"),
-        (torch.float32, (torch_npu.float4_e2m1fn_x2,), "got number 296"),
+        (torch.float32, (torch_npu.int4,), "got number 285"),
     ],
 )
 def test_cast_refusals(dtype, arguments, message):
