@@ -99,7 +99,8 @@ def quantised(dtype: torch.dtype, given: list[Tensor]) -> Callable[[], Tensor]:
         rows, places = ops.npu_moe_token_permute(tokens.view(torch.int8), ids)
         row_scales = ops.npu_moe_token_permute(token_scales[:, None], ids)[0][:, 0]
         activation = ops.npu_swiglu(product(rows.view(dtype), row_scales, 0))
-        rows = product(*ops.npu_dynamic_quant(activation, dst_type=dtype), 1)
+        rows, row_scales = ops.npu_dynamic_quant(activation, dst_type=dtype)
+        rows = product(rows, row_scales, 1)
         return ops.npu_moe_token_unpermute(rows, places, probs)
 
     return layer
