@@ -86,7 +86,12 @@ void ring_mla_into(Op& op) {
     op.check_choice("input_layout", op.arguments()["input_layout"].toStringView(), {"type_bsnd"});
   std::optional<Mask> mask;
   if (ring_option(op, "mask_type", "no_mask", "mask_type_triu") == 1) {
-    mask = Mask(op, op.tensor("mask"), kHalves);
+    Arg triangle = op.tensor("mask");
+    if (triangle.rank() == 3 && triangle.shape[0] > 0) {  // The same for each sequence.
+      triangle.shape = triangle.shape.from(1);
+      if (!op.traces()) triangle.value = triangle->select(0, 0);
+    }
+    mask = Mask(op, triangle, kHalves);
     mask->check_compressed(op, 512);
   }
   const bool continues =

@@ -141,7 +141,9 @@ Prolog::Results Prolog::run() const {
 
   // Attention multiplies the whole score by both scales, the rope's share included.
   const Scaled codes = with_row_scales(op_, query.to(at::kFloat), codes_);
-  return {codes, compressed, rope.mul(latent_scale_->flatten()[0]).div_(as_divisor(codes.scales))};
+  const Tensor rounded = rope.to(at::kBFloat16).to(at::kFloat);
+  return {codes, compressed,
+          rounded.mul_(latent_scale_->flatten()[0]).div_(as_divisor(codes.scales))};
 }
 
 }  // namespace anynpu::backend::latent

@@ -35,11 +35,11 @@ class BlockSparse {
     keys_ = layout_.check(op, key_, op.arguments()["num_key_value_heads"].toInt());
     op.check_shape(value_, key_.shape);
     attention::check_operands(op, queries_, keys_, keys_);
+    rows_ = check_lengths("actual_seq_lengths", queries_);
+    columns_ = check_lengths("actual_seq_lengths_kv", keys_);
     op.check(
         op.arguments().given("actual_seq_lengths") == op.arguments().given("actual_seq_lengths_kv"),
         "actual_seq_lengths and actual_seq_lengths_kv must be given together");
-    rows_ = check_lengths("actual_seq_lengths", queries_);
-    columns_ = check_lengths("actual_seq_lengths_kv", keys_);
     check_mask(attention::check_scores(op, rows_, columns_, queries_[1]));
   }
 
