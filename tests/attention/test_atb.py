@@ -122,6 +122,8 @@ def test_ring_mla_adds_the_prefix_to_a_causal_chunk(in_place):
         return torch.ops.atb.npu_ring_mla(*inputs, int32(seqlen), 4, 2, qk_scale=SCALE, **options)
 
     out, lse = ring(prefixes, ROWS, ROWS, mask_type="mask_type_triu")
+    with pytest.raises(RuntimeError, match="mask_type_triu is not supported"):
+        ring([0] * 3, KEYS, [ROWS, KEYS], mask_type="mask_type_triu")
     targets = {"output": out, "softmax_lse": lse} if in_place else {}
     options = {"pre_out": out, "prev_lse": lse, "calc_type": "calc_type_default", **targets}
     results = ring([0] * 3, prefixes, [ROWS, prefixes], **options)

@@ -110,6 +110,9 @@ void ring_mla_into(Op& op) {
   if (op.traces()) return;
 
   for (int64_t i = 0; i < rows.count; ++i) {
+    // The manual does not say which corner the triangle would start from.
+    op.unsupported("mask_type_triu", mask.has_value() && columns[i] != 0 && columns[i] != rows[i],
+                   "unless a sequence has as many keys as queries");
     op.limit(rules::kAtbAttentionForm, rows[i] > 0 && (columns[i] == 0 || columns[i] >= rows[i]),
              "sequence ", i, " has ", rows[i], " queries and ", columns[i], " keys");
   }
