@@ -134,13 +134,43 @@ inline constexpr Rule kUseAfterFork{
 inline constexpr Rule kRotaryShape{
     "rotary-shape", kAllFamilies, RuleBasis::kManual,
     "Rotary embeddings take a head size below 896, and cos and sin of one shape with the rank of "
-    "x.",
+    "x, in one of [a few layouts](fused-ops.md#limits).",
     "Give cos and sin every axis of x, with size 1 where they are shared."};
 
-inline constexpr Rule kRotaryPosEmbForm{"rotary-pos-emb-form", kA2 | kA3, RuleBasis::kManual,
-                                        "`npu_apply_rotary_pos_emb` takes the layouts BSND and "
-                                        "TND, the mode half, and a head size of 64 or 128.",
-                                        "Use npu_rotary_mul."};
+inline constexpr Rule kRotaryLayout{
+    "rotary-layout", kA2 | kA3, RuleBasis::kKnown,
+    "In the mode half, `npu_rotary_mul` refuses the layout BNSD if B * N exceeds 8 * S. "
+    "`npu_apply_rotary_pos_emb` does not broadcast along S, nor does `_npu_rotary_embedding` "
+    "rotate part of a head.",
+    "Use the layout BSND, with angles for each token and for the whole head."};
+
+inline constexpr Rule kRotaryJit{
+    "rotary-jit", kAllFamilies, RuleBasis::kKnown,
+    "Before A2, and with `jit_compile=True`, `npu_rotary_mul` has only the mode half, and its "
+    "gradient takes only 4-D tensors.",
+    "Reorder the values into halves, and give x, cos and sin four axes."};
+
+inline constexpr Rule kRotaryPosEmbForm{
+    "rotary-pos-emb-form", k310P | kA2 | kA3, RuleBasis::kManual,
+    "`npu_apply_rotary_pos_emb` takes the layouts BSND and TND, the mode half, a head size of 64 "
+    "or 128, angles for each item of the batch, and no empty tensor.",
+    "Use npu_rotary_mul."};
+
+inline constexpr Rule kFusedForm{
+    "fused-form", kAllFamilies, RuleBasis::kManual,
+    "Each norm, activation, rotation, cache and routing operator takes only the [dtypes, sizes and "
+    "modes](fused-ops.md#limits) that its manual lists.",
+    "Cast or pad the arguments, skip an empty call, or use PyTorch's operators."};
+
+inline constexpr Rule kUnlistedChip{
+    "unlisted-chip", kBeforeA2, RuleBasis::kManual,
+    "The manuals of [several operators](fused-ops.md#limits) list no chip before A2.",
+    "Build it from PyTorch's operators."};
+
+inline constexpr Rule kOperatorFormat{
+    "operator-format", kAllFamilies, RuleBasis::kKnown,
+    "Most of Ascend's own operators refuse a tensor in an internal format, such as FRACTAL_NZ.",
+    "Call npu_format_cast(tensor, 2) first."};
 
 inline constexpr Rule kRotateMatrixGrad{
     "rotate-matrix-grad", kAllFamilies, RuleBasis::kKnown,
@@ -231,7 +261,9 @@ inline constexpr Rule kMaskedSoftmaxShape{
 
 inline constexpr Rule kCrossEntropyForm{
     "cross-entropy-form", kAllFamilies, RuleBasis::kManual,
-    "`npu_cross_entropy_loss` takes 1 to 200,000 rows, and has no gradient with label smoothing.",
+    "`npu_cross_entropy_loss` takes 1 to 200,000 rows and an `ignore_index` below the number of "
+    "classes. It has no gradient with label smoothing, nor one of a mean with `weight` or "
+    "`ignore_index`.",
     "Use torch.nn.functional.cross_entropy."};
 
 inline constexpr Rule kTopKSize{"top-k-size", kAllFamilies, RuleBasis::kManual,
@@ -499,7 +531,12 @@ inline constexpr std::array kAll{
     &kSparseAttentionForm,
     &kAttentionBiasGradient,
     &kRotaryShape,
+    &kRotaryLayout,
+    &kRotaryJit,
     &kRotaryPosEmbForm,
+    &kFusedForm,
+    &kUnlistedChip,
+    &kOperatorFormat,
     &kRotateMatrixGrad,
     &kLatentAttentionShape,
     &kDynamicQuantForm,

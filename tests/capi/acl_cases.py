@@ -319,7 +319,10 @@ class Cases:
     def rotated(self):
         """Return the shapes of x and of its angles."""
         shape = 2, min(self.T, 100), self.K, self.pick(2, 22, 64, 128)
-        return shape, (*(self.pick(1, size) for size in shape[:3]), shape[3])
+        angles = [self.pick(1, size) for size in shape[:3]]
+        if angles[2] > 1 and shape[0] * shape[1] > 8 * shape[2]:
+            angles[1] = shape[1]  # Or it would be a short sequence in BNSD, which is refused.
+        return shape, (*angles, shape[3])
 
     def RotaryPositionEmbedding(self):
         shape, angles = self.rotated()

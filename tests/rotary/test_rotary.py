@@ -34,6 +34,7 @@ def test_rotary_mul_with_any_layout_and_broadcast(outer, data):
     order = data.draw(st.permutations(range(len(outer) + 1)))
     x = torch.empty_permuted((*outer, width), order).normal_()
     cos, sin = randn(2, *[data.draw(st.sampled_from([1, size])) for size in outer], width)
+    hypothesis.assume(len(outer) == 2 or outer[0] * outer[1] <= 8 * outer[2] or cos.shape[2] < 2)
     compare_rotary_mul(x, cos, sin, data.draw(st.sampled_from(MODES)))
 
 
@@ -55,8 +56,10 @@ def test_rotary_mul_casts_constant_angles_to_the_dtype_of_x():
 
 
 def test_rotary_mul_beyond_the_limits_warns():
+    inputs = randn(2, 3, 4, 1024), randn(4, 1024), randn(3, 1, 1024)
     with pytest.warns(UserWarning, match="rotary-shape"):
-        compare_rotary_mul(randn(2, 3, 4, 1024), randn(4, 1024), randn(3, 1, 1024), "half")
+        torch_npu.npu_rotary_mul(*(x.npu() for x in inputs))
+    compare_rotary_mul(*inputs, "half")
 
 
 def test_ascends_gradient_takes_no_rotate_matrix():
@@ -148,7 +151,7 @@ def test_mrope(section, cache_mode, sources, mode):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("transposed", [False, True])
 def test_rotary_embedding_in_place(transposed, mode):
-    before, cache = randn(128, 6).T if transposed else randn(6, 128), randn(20, 16)
+    before, cache = randn(128, 6).T if transposed else randn(6, 128), randn(20, 32)
     positions, qkv = torch.randint(20, (6,)), before.npu()
     query, key, _ = qkv.split([64, 32, 32], 1)
     torch_npu._npu_rotary_embedding(positions.npu(), query, key, 32, cache.npu(), mode == "half")

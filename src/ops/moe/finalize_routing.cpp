@@ -1,5 +1,6 @@
 #include "ops/moe/finalize_routing.h"
 
+#include "ops/core/limits.h"
 #include "ops/moe/checks.h"
 #include "ops/moe/steps.h"
 
@@ -78,6 +79,7 @@ void moe_finalize_routing_v2(Call& call, const Tensor& expanded_x, const Tensor&
   if (optional(x1).present() || optional(x2).present()) call.check_tensor(x1, {dtype}, {shape});
   if (optional(x2).present()) call.check_tensor(x2, {dtype}, {shape});
   limit_empty(call, expanded_x);
+  limit_to_newer_chips(call);
 
   call.output(out, dtype, shape);
   if (call.traces()) return;

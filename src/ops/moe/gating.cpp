@@ -1,5 +1,6 @@
 #include "ops/moe/gating.h"
 
+#include "ops/core/limits.h"
 #include "ops/moe/checks.h"
 #include "ops/moe/kernels/gate.h"
 #include "ops/moe/steps.h"
@@ -41,6 +42,7 @@ void plan_softmax_gate(Call& call, const Tensor& x, const Tensor& finished, int6
   call.check_tensor(x, kFloats);
   call.check_rank(x, 2, 3);
   call.check_between("k", k, 0, min(x.shape[-1], kMaxSoftmaxK));
+  call.limit(rules::kFusedForm, k > 0, "k is 0");
   call.check_optional(optional(finished), {DType::kBool}, {x.shape.before(-1)});
   declare_choices(call, x, k, y, expert_idx);
 }
@@ -96,6 +98,11 @@ void moe_gating_top_k(Call& call, const Tensor& x, const Tensor& bias, int64_t k
   call.check_between("k_group", k_group, 1, group_count);
   call.check_between("k", k, 1, k_group * group_size);
   limit_empty(call, x);
+  limit_to_newer_chips(call);
+  call.limit(rules::kFusedForm, call.traces() || group_size > 2,
+             "a group should have more than two experts, got ", group_size);
+  call.limit(rules::kFusedForm, (renorm == 0 && norm_type != 2) || chip_is(k950), "renorm is ",
+             renorm, " and norm_type ", norm_type);
 
   declare_choices(call, x, k, y, expert_idx);
   if (out_flag) call.output(norm_out, DType::kFloat32, x.shape);

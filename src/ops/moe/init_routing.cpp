@@ -1,5 +1,6 @@
 #include "ops/moe/init_routing.h"
 
+#include "ops/core/limits.h"
 #include "ops/moe/checks.h"
 #include "ops/moe/kernels/quantize.h"
 #include "ops/moe/kernels/routing_indices.h"
@@ -263,6 +264,21 @@ void moe_init_routing_v3(Call& call, const Tensor& x, const Tensor& expert_idx, 
       check_expert_range(call, active_expert_range, expert_num, expert_tokens_num_flag, paired);
   const Size count = expansion.slots();
   check_quantization(call, quant_mode, scale, offset, expansion, range);
+  call.limit(rules::kFusedForm, active_num >= -1, "active_num is ", active_num);
+  call.limit(rules::kFusedForm,
+             drop_pad_mode == 0 || call.traces() ||
+                 (range.size() == expert_num && expert_capacity < expansion.tokens),
+             "drop_pad_mode 1 should have all experts active, and expert_capacity below the ",
+             expansion.tokens, " tokens");
+  if (chip_is(k310P)) {
+    call.no_effect("drop_pad_mode", drop_pad_mode != 0, "on the 310P");
+    limit_to_dtypes(call, x, {DType::kFloat32, DType::kFloat16});
+    call.limit(rules::kFusedForm, quant_mode == kNoQuant,
+               "the 310P does not quantise, and quant_mode is ", quant_mode);
+    call.limit(rules::kFusedForm, !expert_tokens_num_flag || expert_tokens_num_type == kRunningSum,
+               "the 310P gives a running sum, and expert_tokens_num_type is ",
+               expert_tokens_num_type);
+  }
   const bool moves_scale = quant_mode == kNoQuant && optional(scale, count == 0, 1).present();
 
   const DType dtype =

@@ -1,5 +1,6 @@
 #include "ops/moe/regroup.h"
 
+#include "ops/core/limits.h"
 #include "ops/index/checks.h"
 #include "ops/moe/checks.h"
 #include "ops/moe/kernels/routing_indices.h"
@@ -16,6 +17,7 @@ void moe_compute_expert_tokens(Call& call, const Tensor& sorted_experts, int64_t
   call.check_between("the length of sorted_experts", count, 0, kMaxSorted + 1);
   call.check_between("num_experts", num_experts, 1, kMaxExperts);
   limit_empty(call, sorted_experts);
+  limit_to_newer_chips(call);
 
   call.output(out, DType::kInt32, {num_experts});
   if (call.traces()) return;
@@ -52,6 +54,7 @@ void moe_re_routing(Call& call, const Tensor& tokens, const Tensor& expert_token
              expert_token_num_type);
   call.check(idx_type == 0, "idx_type must be 0, got ", idx_type);
   limit_empty(call, tokens);
+  limit_to_newer_chips(call);
 
   call.output(permuted_tokens, tokens.dtype, tokens.shape);
   if (has_scales) call.output(permuted_scales, DType::kFloat32, {rows});

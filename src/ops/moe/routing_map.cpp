@@ -3,6 +3,7 @@
 #include "ops/moe/checks.h"
 #include "ops/moe/map_routing.h"
 #include "ops/moe/steps.h"
+#include "runtime/rule_table.h"
 
 namespace anynpu::ops {
 
@@ -21,6 +22,8 @@ void check_layout(const Call& call, const MapLayout& layout, bool padded) {
     call.check(layout.topk() * layout.tokens == layout.rows, "each of the ", layout.tokens,
                " tokens must have as many rows as the others, got ", layout.rows, " rows");
     call.check_between("topk", layout.topk(), 0, kMaxTopk);
+    call.limit(rules::kFusedForm, call.traces() || layout.topk() < kMaxTopk,
+               "topk should be below ", kMaxTopk);
   } else if (layout.experts != 0) {
     call.check(layout.capacity() * layout.experts == layout.rows, "each of the ", layout.experts,
                " experts must have as many rows as the others, got ", layout.rows, " rows");

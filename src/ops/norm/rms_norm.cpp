@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/core/limits.h"
 #include "ops/norm/kernels.h"
 
 namespace anynpu::ops {
@@ -26,6 +27,12 @@ void normalize(Call& call, const Tensor& x, const Tensor& residual, const Tensor
   const Shape reduced = reduced_shape(call, x, gamma);
   call.check(epsilon >= 0, "epsilon must not be negative, got ", epsilon);
   if (sum != nullptr) call.check_tensor(residual, {x.dtype}, {x.shape});
+  const bool is_plain = sum == nullptr && gamma_offset == 0;
+  if (!is_plain || chip_is(kBeforeA2)) limit_to_dtype_of(call, gamma, x);
+  if (!is_plain) limit_to_nonempty(call, x);
+  call.limit(rules::kFusedForm,
+             !is_plain || !chip_is(k310P) || call.traces() || x.shape[-1] * size_of(x.dtype) >= 32,
+             "on the 310P, the last axis should have at least 32 bytes, got ", x);
   call.output(y, x.dtype, x.shape);
   call.output(rstd, DType::kFloat32, reduced);
   if (sum != nullptr) call.output(*sum, x.dtype, x.shape);
@@ -53,6 +60,7 @@ void rms_norm(Call& call, const Tensor& x, const Tensor& gamma, double epsilon, 
 
 void gemma_rms_norm(Call& call, const Tensor& x, const Tensor& gamma, double epsilon, Tensor& y,
                     Tensor& rstd) {
+  limit_to_newer_chips(call);
   normalize(call, x, {}, gamma, /*gamma_offset=*/1, epsilon, y, rstd);
 }
 

@@ -1,6 +1,7 @@
 #include "ops/rotary/rotary.h"
 
 #include "ops/core/for_each.h"
+#include "ops/core/limits.h"
 #include "ops/rotary/kernels.h"
 #include "runtime/rule_table.h"
 
@@ -71,6 +72,30 @@ Angles angles_of(const Call& call, const Tensor& cos, const Tensor& sin, int64_t
   return {Strided(cos), Strided(sin), static_cast<RotaryMode>(mode)};
 }
 
+// Whether the manual has a layout for these shapes: an axis for S, and the other axes along which
+// the angles vary.
+bool is_listed_layout(const Shape& x, const Shape& cos, RotaryMode mode, bool learns_angles) {
+  const int axes = x.rank() - 1;
+  const auto fits = [&](int sequence, unsigned varying) {
+    int64_t product = 1, largest = 1;
+    for (int axis = 0; axis < axes; ++axis) {
+      const int64_t size = x[axis];
+      const bool varies = axis == sequence || ((varying >> axis) & 1U) != 0;
+      if (cos[axis] != (varies ? size : 1)) return false;
+      if (axis == sequence) continue;
+      product *= size;
+      largest = std::max(largest, size);
+    }
+    if (mode != RotaryMode::kHalf) return varying == 0 && product < 1000;
+    return largest < 1000 && (!learns_angles || product <= 1024);
+  };
+  for (int sequence = 0; sequence < (axes == 3 ? 3 : 1); ++sequence) {
+    const unsigned batch = sequence > 0 ? 1 : 2;
+    if (fits(sequence, 0) || fits(sequence, batch) || fits(sequence, 7)) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 void check_rotation(const Call& call, const Tensor& x, const Angles& angles) {
@@ -87,6 +112,18 @@ void check_rotation(const Call& call, const Tensor& x, const Angles& angles) {
   call.limit(rules::kRotaryShape,
              x.shape[-1] <= kMaxWidth && cos.shape == sin.shape && cos.rank() == x.rank(), "got ",
              x, ", ", cos, " and ", sin);
+}
+
+void limit_layout(const Call& call, const Tensor& x, const Angles& angles, bool learns_angles) {
+  const Tensor& cos = angles.cos.tensor;
+  if (cos.rank() != x.rank() || !chip_is(kA2 | kA3)) return;
+  const bool is_bnsd = angles.mode == RotaryMode::kHalf && x.rank() == 4 && cos.shape[1] == 1 &&
+                       x.shape[1] > 1 && cos.shape[2] > 1;
+  call.limit(rules::kRotaryLayout, !is_bnsd || x.shape[0] * x.shape[1] <= 8 * x.shape[2],
+             "when input is BNSD layout, B * N must be at most 8 * S, got ", x);
+  call.limit(rules::kRotaryShape,
+             call.traces() || is_listed_layout(x.shape, cos.shape, angles.mode, learns_angles),
+             "got ", x, " and ", cos);
 }
 
 void rotate(Call& call, const Strided& x, const Angles& angles, Tensor& y) {
@@ -109,6 +146,7 @@ void rotate_grad(Call& call, const Strided& dy, const Angles& angles, const Stri
   call.output(dx, dtype, shape);
   if (x.tensor.present()) {
     call.check_tensor(x.tensor, {dtype}, {shape});
+    limit_layout(call, dy.tensor, angles, /*learns_angles=*/true);
     call.output(dcos, dtype, angles.cos.tensor.shape);
     call.output(dsin, dtype, angles.sin.tensor.shape);
     launch_angle_grad(call, dy, x, 0, dcos);
@@ -119,7 +157,10 @@ void rotate_grad(Call& call, const Strided& dy, const Angles& angles, const Stri
 
 void rotary_position_embedding(Call& call, const Tensor& x, const Tensor& cos, const Tensor& sin,
                                int64_t mode, Tensor& y) {
-  rotate(call, Strided(x), angles_of(call, cos, sin, mode), y);
+  const Angles angles = angles_of(call, cos, sin, mode);
+  check_rotation(call, x, angles);
+  limit_layout(call, x, angles, /*learns_angles=*/false);
+  rotate(call, Strided(x), angles, y);
 }
 
 void rotary_position_embedding_grad(Call& call, const Tensor& dy, const Tensor& cos,

@@ -24,6 +24,9 @@ struct Angles {
 };
 
 ANYNPU_API void check_rotation(const Call& call, const Tensor& x, const Angles& angles);
+// What Ascend asks further of npu_rotary_mul and its gradient, once that check has passed.
+ANYNPU_API void limit_layout(const Call& call, const Tensor& x, const Angles& angles,
+                             bool learns_angles);
 
 ANYNPU_API void rotate(Call& call, const Strided& x, const Angles& angles, Tensor& y);
 

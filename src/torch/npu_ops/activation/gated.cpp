@@ -7,6 +7,7 @@
 #include <ATen/ops/gelu_backward.h>
 
 #include "ops/activation/swiglu.h"
+#include "ops/core/limits.h"
 #include "torch/npu_ops/core/indices.h"
 #include "torch/npu_ops/core/record.h"
 
@@ -59,6 +60,8 @@ void clipped(Op& op, In x, In group_index, int64_t dim, double alpha, double lim
   const Shape half = ops::check_halves(op, x, dim);
   op.check(limit >= 0, "limit must not be negative, got ", limit);
   op.check_optional(group_index, {kInt64}, {{group_index.numel()}});
+  ops::limit_to_newer_chips(op);
+  op.limit(rules::kFusedForm, x.rank() > 1, "x should have more than one axis, got ", x);
   Op::result(y, x.dtype, half);
   if (op.traces()) return;
 
@@ -86,6 +89,7 @@ const Operator kSwigluGrad({
     .examples = "half(n, 16), half(n, 32)",
     .body = ops::swi_glu_grad,
     .sharding = {"gated"},
+    .base_formats = kAllFamilies,
 });
 
 const Operator kSwiglu({
@@ -98,6 +102,7 @@ const Operator kSwiglu({
                  .formula =
                      [](const Saved& s) { return kSwigluGrad({s.grad(), s["self"], s["dim"]}); }},
     .sharding = {"gated"},
+    .base_formats = kAllFamilies,
 });
 
 const Operator kGegluGrad({
@@ -107,6 +112,7 @@ const Operator kGegluGrad({
     .examples = "half(n, 16), half(n, 32), half(n, 16)",
     .body = geglu_grad,
     .sharding = {"gated"},
+    .base_formats = kAllFamilies,
 });
 
 const Operator kGeglu({
@@ -124,6 +130,7 @@ const Operator kGeglu({
                                           s["approximate"], s["activate_left"]});
                      }},
     .sharding = {"gated"},
+    .base_formats = kAllFamilies,
 });
 
 const Operator kClippedSwiglu({
@@ -133,6 +140,7 @@ const Operator kClippedSwiglu({
                "in `group_index` are zero.",
     .examples = "half(n, 32)\nhalf(n, 32), group_index=tensor([1, 2])",
     .body = clipped,
+    .base_formats = kAllFamilies,
 });
 
 }  // namespace anynpu::backend::activation

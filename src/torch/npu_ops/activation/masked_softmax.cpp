@@ -14,8 +14,9 @@ Tensor hidden_scores(const Op& op, In scores, In mask, bool fixed_triu_mask) {
   const Shape plane = scores.shape.from(-2);
   for (const Size size : plane.sizes()) {
     // A warning is not worth a guard.
-    op.limit(rules::kMaskedSoftmaxShape, size.symbolic() || (size % 32 == 0 && size <= 4096),
-             scores.name, " has shape ", scores.shape);
+    op.limit(rules::kMaskedSoftmaxShape,
+             size.symbolic() || (size > 0 && size % 32 == 0 && size <= 4096), scores.name,
+             " has shape ", scores.shape);
   }
   op.limit(rules::kMaskedSoftmaxShape, !fixed_triu_mask, "fixed_triu_mask is set");
   return fixed_triu_mask ? mask->new_empty_symint(op.sym(plane)).fill_(true).triu(1) : *mask;
@@ -47,6 +48,7 @@ const Operator kMaskedSoftmax({
     .examples = "half(n, 32, 32), half(32, 32) > 0",
     .body = masked_softmax,
     .form = Form::kComposite,
+    .base_formats = k950,
 });
 
 const Operator kMaskedSoftmaxGrad({
@@ -56,6 +58,7 @@ const Operator kMaskedSoftmaxGrad({
     .examples = "half(n, 32, 32), half(n, 32, 32), half(32, 32) > 0, 2.0, False",
     .body = masked_softmax_grad,
     .form = Form::kComposite,
+    .base_formats = k950,
 });
 
 }  // namespace anynpu::backend::activation

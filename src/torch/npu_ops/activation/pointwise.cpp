@@ -3,6 +3,7 @@
 #include <ATen/ops/silu.h>
 #include <ATen/ops/silu_backward.h>
 
+#include "ops/core/limits.h"
 #include "torch/npu_ops/core/record.h"
 
 namespace anynpu::backend::activation {
@@ -53,11 +54,13 @@ void gelu_grad(Op& op, In grad, In self, std::string_view approximate, Out dx) {
 
 void silu(Op& op, In self, Out y) {
   op.check_tensor(self, kFloats);
+  ops::limit_to_dtypes(op, self, {kFloat32, kFloat16});
   y = at::silu(*self).contiguous();
 }
 
 void silu_in_place(Op& op, In self, Out y) {
   op.check_tensor(self, kFloats);
+  ops::limit_to_dtypes(op, self, {kFloat32, kFloat16});
   y = *self;
   at::silu_(y.value);
 }
@@ -77,6 +80,7 @@ const Operator kFastGeluGrad({
     .examples = "half(n, 32), half(n, 32)",
     .body = fast_gelu_grad,
     .sharding = {"pointwise"},
+    .base_formats = k950,
 });
 
 const Operator kFastGelu({
@@ -88,6 +92,7 @@ const Operator kFastGelu({
                  .saves = "self",
                  .formula = [](const Saved& s) { return kFastGeluGrad({s.grad(), s["self"]}); }},
     .sharding = {"pointwise"},
+    .base_formats = k950,
 });
 
 const Operator kOldFastGelu(kFastGelu, "fast_gelu(Tensor self) -> Tensor");
@@ -99,6 +104,7 @@ const Operator kGeluGrad({
     .examples = "half(n, 32), half(n, 32)",
     .body = gelu_grad,
     .sharding = {"pointwise"},
+    .base_formats = kAllFamilies,
 });
 
 const Operator kGelu({
@@ -113,6 +119,7 @@ const Operator kGelu({
                        return kGeluGrad({s.grad(), s["self"], s["approximate"]});
                      }},
     .sharding = {"pointwise"},
+    .base_formats = kAllFamilies,
 });
 
 const Operator kSilu({

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/arange.h>
 
+#include "ops/core/limits.h"
 #include "ops/norm/rms_norm.h"
 #include "runtime/rule_table.h"
 #include "runtime/settings.h"
@@ -61,6 +62,12 @@ void kv_rmsnorm_rope_cache(Op& op, In kv, In gamma, In cos, In sin, In index, In
   const Size items = kv.shape[0], length = kv.shape[2], blocks = paged ? k_cache.shape[0] : items;
   const Size block_size = k_cache.shape[paged ? 1 : 2], normalized = gamma.shape[0];
   check_latent_index(op, index, mode, items, length, block_size);
+  op.check_rank(cos, 4);
+  ops::limit_to_newer_chips(op);
+  op.limit(rules::kFusedForm, op.traces() || (cos.shape[0] == items && cos.shape[2] == length),
+           "cos should have angles for each token, got ", cos, " and ", kv);
+  op.limit(rules::kFusedForm, op.traces() || paged || block_size >= length,
+           "the cache is shorter than the sequence, got ", k_cache, " and ", kv);
 
   // Values that will be quantised are not rounded before that.
   const auto columns = [&](In tensor, Size first, Size width) {
@@ -134,6 +141,7 @@ const Operator kKvRmsNormRopeCache({
     .writes = "k_cache ckv_cache",
     .unsupported = "k_rope_offset c_kv_offset v",
     .hints = "is_output_kv",
+    .base_formats = kAllFamilies,
 });
 
 const Operator kKvRmsNormRopeCacheV2({

@@ -4,6 +4,7 @@
 #include <ATen/ops/arange.h>
 
 #include "ops/cache/paged_copy.h"
+#include "ops/core/limits.h"
 #include "torch/device/formats.h"
 #include "torch/npu_ops/cache/rows.h"
 #include "torch/npu_ops/core/indices.h"
@@ -84,6 +85,11 @@ void scatter_kv(Op& op, In key, In value, In key_cache, In value_cache, In slots
       op.check_choice("cache_mode", cache_mode.value_or("Norm"), {"Norm", "PA_NZ"}) == 1;
   op.check_tensor(value, {key.dtype});
   const auto [keys, values] = check_parts(op, key, value, key_cache, value_cache, tiled);
+  ops::limit_to_newer_chips(op);
+  op.limit(rules::kFusedForm, key.dtype != kBool && ops::size_of(key.dtype) <= 4, "key is ",
+           key.dtype);
+  op.limit(rules::kFusedForm, op.traces() || key.shape[1] == value.shape[1],
+           "key and value should have as many heads, got ", key, " and ", value);
   op.check_tensor(slots, kIndices, {{key.shape[0]}});
   if (!op.traces()) copy_rows(op, *slots, {keys, values});
 }

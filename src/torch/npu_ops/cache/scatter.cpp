@@ -3,6 +3,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 
+#include "ops/core/limits.h"
 #include "torch/npu_ops/cache/rows.h"
 #include "torch/npu_ops/core/indices.h"
 #include "torch/npu_ops/core/record.h"
@@ -32,6 +33,13 @@ void scatter_nd_update(Op& op, In self, In indices, In updates, Out y) {
            "the last axis of indices must address leading axes of self, got ", indices, " and ",
            self);
   op.check_tensor(updates, {self.dtype}, {indices.shape.before(-1) + self.shape.from(axes)});
+  if (ops::chip_is(kBeforeA2)) {
+    ops::limit_to_dtypes(op, self, {kFloat32, kFloat16, kBool});
+  } else {
+    ops::limit_to_dtypes(op, self, {kFloat32, kFloat16, kBFloat16, kBool, kInt64, kInt8});
+  }
+  op.limit(rules::kFusedForm, indices.rank() > 1, "indices should have more than one axis, got ",
+           indices);
   const Arg target = target_of(op, self, kInPlace, y);
   if (op.traces()) return;
 
@@ -56,6 +64,8 @@ void scatter_update(Op& op, In self, In indices, In updates, int64_t axis, Out y
   op.check_tensor(updates, {self.dtype}, {self.shape.with_size(0, items).with_size(axis, length)});
   op.check(length <= self.shape[axis] && (indices.rank() == 2 || items <= self.shape[0]),
            "updates must fit into self, got ", updates, " and ", self);
+  ops::limit_to_dtypes(op, self, {kFloat32, kFloat16, kBFloat16, kInt32, kInt8});
+  ops::limit_to_nonempty(op, updates);
   const Arg target = target_of(op, self, kInPlace, y);
   if (op.traces()) return;
 
@@ -88,6 +98,7 @@ const Operator kScatterNd({
     .examples = "half(16, 4), arange(n)[:, None], half(n, 4)\nhalf(16, 3, 4), "
                 "torch.stack([arange(n), arange(n) % 3], 1), half(n, 4)",
     .body = scatter_nd_update<false>,
+    .base_formats = kAllFamilies,
 });
 
 const Operator kScatterNdInPlace({
@@ -96,6 +107,7 @@ const Operator kScatterNdInPlace({
     .summary = "`npu_scatter_nd_update` in place.",
     .examples = "half(16, 4), arange(n)[:, None], half(n, 4)",
     .body = scatter_nd_update<true>,
+    .base_formats = kAllFamilies,
 });
 
 const Operator kScatter({
@@ -105,6 +117,7 @@ const Operator kScatter({
     .examples = "half(n, 16, 4), arange(n), half(n, 2, 4), 1\nhalf(16, 3, 4), "
                 "torch.stack([arange(n), arange(n) % 3], 1), half(n, 3, 2), -1",
     .body = scatter_update<false>,
+    .base_formats = k950,
 });
 
 const Operator kScatterInPlace({
@@ -113,6 +126,7 @@ const Operator kScatterInPlace({
     .summary = "`scatter_update` in place.",
     .examples = "half(n, 16, 4), arange(n), half(n, 2, 4), 1",
     .body = scatter_update<true>,
+    .base_formats = k950,
 });
 
 }  // namespace anynpu::backend::cache

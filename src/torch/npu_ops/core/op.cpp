@@ -4,6 +4,8 @@
 
 #include "runtime/findings.h"
 #include "runtime/rule_table.h"
+#include "runtime/settings.h"
+#include "torch/device/formats.h"
 #include "torch/device/streams.h"
 #include "torch/forward/operator_rules.h"
 #include "torch/forward/results.h"
@@ -61,6 +63,13 @@ int find_device(const Binding& binding, std::span<const c10::IValue> values) {
     device = place.index();
   });
   return device;
+}
+
+// Tracers' and subclasses' tensors have no storage to carry a format.
+bool has_internal_format(const Tensor& tensor) {
+  constexpr c10::DispatchKeySet kWrappers{DispatchKey::Python, DispatchKey::Functionalize};
+  return tensor.has_storage() && !tensor.key_set().has_any(kWrappers) &&
+         is_internal(format_of(tensor));
 }
 
 // Replaces each tensor of an argument. A list is the caller's own, so it is copied.
@@ -140,12 +149,17 @@ void Op::prepare() {
 
   static const bool lacks_bfloat16 = applies(rules::kBFloat16);
   bool has_lazy_view = false;
+  const bool needs_base_formats = (record.base_formats & settings().chip.family) != 0;
   binding_.for_each_tensor(values_, [&](const Binding::Slot& slot, const Tensor& tensor) {
     if (!tensor.defined()) return;
     if (lacks_bfloat16) check_operator_rules(name(), dtype_bit(tensor.scalar_type()));
     if (tensor.dim() > kMaxAscendRank) {
       limit(rules::kMaxRank, false, slot.name, " cannot be larger than 8 dimensions, got shape ",
             tensor.sym_sizes());
+    }
+    if (needs_base_formats) {
+      limit(rules::kOperatorFormat, traces() || !has_internal_format(tensor), "Current operator ",
+            name(), " do not support internal format, which ", slot.name, " has");
     }
     has_lazy_view |= tensor.key_set().has_any(kLazyViews);
     if (!slot.written) return;

@@ -86,6 +86,7 @@ struct Record {
   std::string_view seeded_form;
   // For an operator that sets a format, which fake tensors lack: a form in _compile/formats.py.
   std::string_view format_form;
+  Families base_formats = 0;  // The chips on which it refuses tensors in an internal format.
 };
 
 // Define one at namespace scope in the folder of its family.

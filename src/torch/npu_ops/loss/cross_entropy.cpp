@@ -1,6 +1,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/_log_softmax_backward_data.h>
 
+#include "ops/core/limits.h"
 #include "runtime/rule_table.h"
 #include "torch/npu_ops/core/indices.h"
 #include "torch/npu_ops/core/record.h"
@@ -52,6 +53,9 @@ void cross_entropy(Op& op, In input, In target, In weight, std::string_view redu
                    int64_t ignore_index, double smoothing, Out loss, Out log_prob, Out zloss,
                    Out lse) {
   check_loss(op, input, target, weight, reduction, smoothing);
+  ops::limit_to_newer_chips(op);
+  op.limit(rules::kCrossEntropyForm, op.traces() || ignore_index < input.shape[1],
+           "ignore_index is ", ignore_index, " for ", input);
   Op::result(loss, input.dtype, reduction == "none" ? target.shape : Shape{1});
   Op::result(log_prob, input.dtype, input.shape);
   for (Output* each : {&zloss, &lse}) Op::or_empty(*each, input.dtype);
@@ -77,6 +81,9 @@ void cross_entropy_grad(Op& op, In grad_loss, In log_prob, In target, In weight,
     op.check_tensor(grad_loss, kFloats, {{1}, Shape()});
   }
   op.limit(rules::kCrossEntropyForm, smoothing == 0, "label_smoothing is ", smoothing);
+  op.limit(rules::kCrossEntropyForm,
+           reduction != "mean" || (!weight.present() && ignore_index == -100),
+           "the mean has a weight or an ignore_index");
   Op::result(dx, log_prob.dtype, log_prob.shape);
   if (op.traces()) return;
 
@@ -105,6 +112,7 @@ const Operator kCrossEntropyGrad({
     .unsupported = "lse_square_scale_for_zloss",
     .hints = "lse_for_zloss",
     .sharding = {"loss"},
+    .base_formats = kAllFamilies,
 });
 
 const Operator kCrossEntropy({
@@ -132,6 +140,7 @@ const Operator kCrossEntropy({
                                                  s["label_smoothing"]});
                      }},
     .sharding = {"loss"},
+    .base_formats = kAllFamilies,
 });
 
 }  // namespace anynpu::backend::loss

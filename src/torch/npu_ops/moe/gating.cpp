@@ -54,6 +54,7 @@ const Operator kSoftmaxGate({
                "`npu_moe_init_routing`.",
     .examples = "full(n, 8), arange(n) % 2 == 0, 3",
     .body = ops::moe_gating_top_k_softmax,
+    .base_formats = kAllFamilies,
 });
 
 const Operator kSoftmaxGateV2({
@@ -63,6 +64,7 @@ const Operator kSoftmaxGateV2({
                "experts and, in the first order, the whole softmax if asked.",
     .examples = "full(n, 8), k=3, output_softmax=True",
     .body = softmax_gate,
+    .base_formats = kAllFamilies,
 });
 
 const Operator kGroupedGate({
@@ -77,6 +79,7 @@ const Operator kGroupedGate({
     .unsupported = "input_ids tid2eid",
     .hints = "out_flag",
     .gradient = {.inputs = "x bias", .saves = "1 2", .formula = grouped_gate_formula},
+    .base_formats = kAllFamilies,
 });
 
 }  // namespace anynpu::backend::moe

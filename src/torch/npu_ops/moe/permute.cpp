@@ -164,6 +164,7 @@ const Operator kPermute({
                        return kPermuteBackward({s.grad(), s.result(1), saved_topk(s)});
                      }},
     .sharding = {"token_columns"},
+    .base_formats = kAllFamilies,
 });
 
 const Operator kPermuteGrad({
@@ -173,6 +174,7 @@ const Operator kPermuteGrad({
     .examples = "full(n, 8), full(2 * n, 8), full(n, 2), order(2 * n)",
     .body = permute_grad,
     .sharding = {"token_columns"},
+    .base_formats = kAllFamilies,
 });
 
 const Operator kPermuteGradV2({
@@ -183,6 +185,7 @@ const Operator kPermuteGradV2({
     .examples = "full(2 * n, 8), order(2 * n), n, torch.float32, 2",
     .body = permute_grad_v2,
     .sharding = {"token_columns"},
+    .base_formats = kAllFamilies,
 });
 
 constexpr const char* kUnpermuteArguments =
@@ -196,6 +199,7 @@ const Operator kUnpermute({
     .body = unpermute,
     .gradient = kUnpermuteGradient,
     .sharding = {"token_columns"},
+    .base_formats = kAllFamilies,
 });
 
 const Operator kUnpermuteAndKeep({
@@ -211,6 +215,7 @@ const Operator kUnpermuteAndKeep({
           if (given.given("probs")) rows = given.tensor("permuted_tokens").alias();
         },
     .form = Form::kComposite,
+    .base_formats = kAllFamilies,
 });
 
 const Operator kUnpermuteGrad({
@@ -222,6 +227,7 @@ const Operator kUnpermuteGrad({
     .examples = "full(2 * n, 8), full(n, 8), order(2 * n), full(n, 2)",
     .body = unpermute_grad,
     .sharding = {"token_columns", 1},
+    .base_formats = kAllFamilies,
 });
 
 const Operator kUnpermuteGradV2({
@@ -234,6 +240,7 @@ const Operator kUnpermuteGradV2({
                 "n, torch.float32, full(n, 2), permuted_tokens=full(2 * n, 8)",
     .body = unpermute_grad_v2,
     .sharding = {"token_columns", 1},
+    .base_formats = kAllFamilies,
 });
 
 const Operator kPermuteWithEpGrad({

@@ -50,6 +50,8 @@ const Operator kInitRouting({
                "the sorted experts.",
     .examples = "full(n, 8), order(2 * n).view(n, 2), data(ints(4, n, 2)), 3",
     .body = ops::moe_init_routing,
+    .chips = kFromA2,
+    .base_formats = kAllFamilies,
 });
 
 const Operator kInitRoutingV2({
@@ -66,6 +68,7 @@ const Operator kInitRoutingV2({
         "full(n, 8), ints(4, n, 2), expert_capacity=2, expert_num=4, drop_pad_mode=1, quant_mode=1",
     .body = init_routing_v2,
     .unsupported = "x_dtype",
+    .base_formats = kAllFamilies,
 });
 
 const Operator kFinalizeRouting({
@@ -76,6 +79,7 @@ const Operator kFinalizeRouting({
     .examples = "full(2 * n, 8), full(n, 8), full(n, 8), full(4, 8), full(n, 2), order(2 * n), "
                 "ints(4, n, 2)",
     .body = finalize_routing,
+    .base_formats = kAllFamilies,
 });
 
 const Operator kComputeExpertTokens({
@@ -84,6 +88,7 @@ const Operator kComputeExpertTokens({
     .summary = "The running count of sorted expert ids.",
     .examples = "ints(4, n).sort().values, 4",
     .body = ops::moe_compute_expert_tokens,
+    .base_formats = kAllFamilies,
 });
 
 const Operator kReRouting({
@@ -94,6 +99,7 @@ const Operator kReRouting({
     .examples = "half(n, 8), tensor([[1, 1], [n - 2, 0]]).clamp(0, n)",
     .body = re_routing,
     .unsupported = "tokens_dtype",
+    .base_formats = kAllFamilies,
 });
 
 }  // namespace anynpu::backend::moe

@@ -55,6 +55,7 @@ const Operator kMapPermuteGrad({
     .summary = "The gradients of `tokens` and `probs`.",
     .examples = "full(2 * n, 8), full(2 * n), order(2 * n), chosen(n, 2, 4), 4, n, False",
     .body = ops::moe_token_permute_with_routing_map_grad,
+    .base_formats = kAllFamilies,
 });
 
 const Operator kMapPermute({
@@ -78,6 +79,7 @@ const Operator kMapPermute({
                        return kMapPermuteGrad({rows, s.grad(1), s.result(2), map, map.sym_size(1),
                                                map.sym_size(0), s["drop_and_pad"]});
                      }},
+    .base_formats = kAllFamilies,
 });
 
 const Operator kMapUnpermuteGrad({
@@ -88,6 +90,7 @@ const Operator kMapUnpermuteGrad({
     .examples = "full(n, 8), order(2 * n), ints(n, 2 * n), chosen(n, 2, 4), full(2 * n, 8), "
                 "full(n, 4), True, [n, 8]",
     .body = unpermute_by_map_grad,
+    .base_formats = kAllFamilies,
 });
 
 const Operator kMapUnpermuteAndIndex({
@@ -108,6 +111,7 @@ const Operator kMapUnpermuteAndIndex({
                             padded ? s.result(2) : s["sorted_indices"], s["routing_map"],
                             s["permuted_tokens"], s["probs"], padded, c10::IntArrayRef()});
                      }},
+    .base_formats = kAllFamilies,
 });
 
 const Operator kMapUnpermute({

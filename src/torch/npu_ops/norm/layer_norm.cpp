@@ -64,6 +64,7 @@ const Operator kAddLayerNormGrad({
     .examples = "half(n, 32), half(n, 32), half(n, 32), full(n, 1), full(n, 1), half(32), None",
     .body = add_layer_norm_grad,
     .sharding = {"rows", 2},
+    .base_formats = k950,
 });
 
 const Operator kAddLayerNorm({
@@ -83,6 +84,7 @@ const Operator kAddLayerNorm({
                                                  s.result(1), s["gamma"], s.grad(1)});
                      }},
     .sharding = {"rows"},
+    .base_formats = k950,
 });
 
 }  // namespace anynpu::backend::norm

@@ -16,6 +16,7 @@ const Operator kRmsNormGrad({
                              dgamma);
         },
     .sharding = {"rows", 1},
+    .base_formats = k950,
 });
 
 const Operator kRmsNorm({
@@ -31,6 +32,7 @@ const Operator kRmsNorm({
                        return kRmsNormGrad({s.grad(), s["self"], s["gamma"], s.result(1)});
                      }},
     .sharding = {"rows"},
+    .base_formats = k950,
 });
 
 const Operator kGemmaRmsNorm({
@@ -40,6 +42,7 @@ const Operator kGemmaRmsNorm({
     .examples = "half(n, 32), half(32)",
     .body = ops::gemma_rms_norm,
     .sharding = {"rows"},
+    .base_formats = kAllFamilies,
 });
 
 const Operator kAddRmsNorm({
@@ -50,6 +53,7 @@ const Operator kAddRmsNorm({
     .examples = "half(n, 32), half(n, 32), half(32)",
     .body = ops::add_rms_norm,
     .sharding = {"rows"},
+    .base_formats = k950,
 });
 
 }  // namespace anynpu::backend::norm

@@ -55,6 +55,7 @@ const Operator kAdamW({
     .body = adam_w,
     .form = Form::kComposite,
     .writes = "max_grad_norm out",
+    .base_formats = k950,
 });
 
 const Operator kAdamWWithoutOut({

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "ops/core/limits.h"
 #include "torch/npu_ops/core/indices.h"
 #include "torch/npu_ops/core/record.h"
 #include "torch/npu_ops/rotary/rotary.h"
@@ -75,6 +76,23 @@ void rotate_heads(Op& op, const Tensor& query, const Tensor& key, const Tensor& 
   }
 }
 
+void limit_mrope(const Op& op, In query, In cache, int64_t head_size, Ints sections, bool plain,
+                 std::string_view order) {
+  ops::limit_to_newer_chips(op);
+  ops::limit_to_dtype_of(op, cache, query);
+  const int64_t multiple = query.dtype == kFloat32 ? 16 : 32;
+  op.limit(rules::kFusedForm,
+           op.traces() || (head_size % multiple == 0 && cache.shape[1] % multiple == 0),
+           "head_size and the width of cos_sin_cache should be multiples of ", multiple, ", got ",
+           head_size, " and ", cache.shape[1]);
+  const c10::IntArrayRef given(sections.data(), sections.size());
+  op.limit(rules::kFusedForm,
+           plain ? order == "default"
+                 : given.equals({16, 24, 24}) || given.equals({24, 20, 20}) ||
+                       given.equals({8, 12, 12}) || given.equals({16, 16, 16, 16}),
+           "mrope_section is ", given, " and cache_mode ", order);
+}
+
 void mrope(Op& op, In positions, In query, In key, In cache, int64_t head_size, Ints sections,
            std::string_view rotary_mode, std::string_view order, Out new_query, Out new_key) {
   const ops::RotaryMode mode = check_mode(op, rotary_mode);
@@ -102,6 +120,7 @@ void mrope(Op& op, In positions, In query, In key, In cache, int64_t head_size, 
              "mrope_section must add up to half the width of cos_sin_cache, ", frequencies,
              ", got ", c10::IntArrayRef(sections.data(), sections.size()));
   }
+  limit_mrope(op, query, cache, head_size, sections, plain, order);
   Op::result(new_query, query.dtype, query.shape);
   Op::result(new_key, key.dtype, key.shape);
   if (op.traces()) return;
@@ -118,6 +137,11 @@ void rotary_embedding(Op& op, In positions, In query, In key, int64_t head_size,
                       bool is_neox_style) {
   op.check_rank(positions, 1, 2);
   check_lookup(op, positions, query, key, cache, positions.numel(), head_size);
+  const bool is_partial = cache.shape[1] != head_size;
+  op.no_effect("head_size", is_partial && is_neox_style,
+               "with is_neox_style: a head is as wide as cos_sin_cache");
+  op.limit(rules::kRotaryLayout, !is_partial || is_neox_style,
+           "RopeOperation setup failed: head_size is ", head_size, " for ", cache);
   if (op.traces()) return;
 
   rotate_heads(op, *query, *key, look_up_angles(op, positions->flatten(), *cache), head_size,
@@ -135,6 +159,7 @@ const Operator kMrope({
     .examples = "arange(n), half(n, 32), half(n, 16), half(16, 8), 8\n"
                 "ints(16, 3, n), half(n, 32), half(n, 16), half(16, 8), 8, mrope_section=[2, 1, 1]",
     .body = mrope,
+    .base_formats = kAllFamilies,
 });
 
 const Operator kRotaryEmbedding({

@@ -4,7 +4,9 @@
 
 #include <ATen/ops/eye.h>
 
+#include "ops/core/limits.h"
 #include "runtime/rule_table.h"
+#include "torch/device/options.h"
 #include "torch/npu_ops/core/record.h"
 
 namespace anynpu::backend::rotary {
@@ -41,10 +43,20 @@ Tensor widened(const Tensor& tensor, const Tensor& like) {
   return tensor.to(like.scalar_type()).to(at::kFloat);
 }
 
+bool rotates_just_in_time() { return ops::chip_is(kBeforeA2) || jit_compile_is_on(); }
+
 void rotary_mul(Op& op, In self, In cos, In sin, std::string_view mode, In matrix, Out y) {
   const ops::Angles angles = angles_for(op, self, cos, sin, check_mode(op, mode));
-  if (!matrix.present()) return ops::rotate(op, op.strided(self, 1), angles, y);
   ops::check_rotation(op, self, angles);
+  op.limit(rules::kRotaryJit, mode == "half" || !rotates_just_in_time(),
+           "npu_rotary_mul in aclop only support rotary_mode with half, but got ", mode);
+  op.limit(rules::kRotaryShape, self.rank() == 4 || ops::chip_is(kFromA2),
+           "before A2, self must be 4-D, got ", self);
+  if (!matrix.present()) {
+    ops::limit_layout(op, self, angles, /*learns_angles=*/false);
+    return ops::rotate(op, op.strided(self, 1), angles, y);
+  }
+  op.no_effect("rotate", rotates_just_in_time(), "before A2, or with jit_compile=True");
   op.check_tensor(matrix, kFloats, {{self.shape[-1], self.shape[-1]}});
   Op::result(y, self.dtype, self.shape);
   if (op.traces()) return;
@@ -57,6 +69,9 @@ void rotary_mul(Op& op, In self, In cos, In sin, std::string_view mode, In matri
 // Without x, only dx is computed.
 void rotary_mul_grad(Op& op, In grad, In x, In cos, In sin, std::string_view mode, Out dx, Out dcos,
                      Out dsin) {
+  const bool is_plain = mode == "half" && grad.rank() == 4 && cos.rank() == 4 && sin.rank() == 4;
+  op.limit(rules::kRotaryJit, is_plain || !rotates_just_in_time(), "got rotary_mode ", mode, ", ",
+           grad, " and ", cos);
   ops::rotate_grad(op, op.strided(grad, 1), angles_for(op, grad, cos, sin, check_mode(op, mode)),
                    op.strided(x, 1), dx, dcos, dsin);
 }
@@ -87,6 +102,14 @@ void apply_rotary_pos_emb(Op& op, In query, In key, In cos, In sin, std::string_
 
   const ops::Angles angles = angles_for(op, query, cos, sin, pairs);
   ops::check_rotation(op, key, angles);  // Neither changes unless both are valid.
+  const bool is_bsnd = layout == "BSND" || layout == "BSH";
+  for (const Arg* x : {&query, &key}) {
+    op.limit(rules::kRotaryLayout, !is_bsnd || x->shape[1] == cos.shape[1],
+             "all input dim1 must equal, got ", *x, " and ", cos);
+    op.limit(rules::kRotaryPosEmbForm,
+             op.traces() || (x->shape[0] == cos.shape[0] && !x->shape.empty()), "got ", *x, " and ",
+             cos);
+  }
   for (const Arg* x : {&query, &key}) ops::rotate_in_place(op, op.in_place(*x, 1), angles);
   new_query = *query;
   new_key = *key;
@@ -97,6 +120,13 @@ void interleave_rope(Op& op, In x, In cos, In sin, Out y) {
   op.check_rank(x, 4);
   op.limit(rules::kLatentAttentionShape, x.shape[-1] == 64, "x has shape ", x.shape);
   deinterleave_and_rotate(op, x, cos, sin, y);
+  ops::limit_to_newer_chips(op);
+  ops::limit_to_dtypes(op, x, kHalves);
+  ops::limit_to_dtype_of(op, cos, x);
+  ops::limit_to_dtype_of(op, sin, x);
+  op.limit(rules::kFusedForm,
+           op.traces() || cos.rank() != 4 || (cos.shape[0] == x.shape[0] && cos.shape[1] == 1),
+           "cos should be [B, 1, S or 1, D], got ", cos, " and ", x);
 }
 
 Tensors rotary_mul_formula(const Saved& s);
@@ -114,6 +144,7 @@ const Operator kRotaryMul({
                  .saves = "r1 r2 rotate self!r1 self!r2 self?rotate",
                  .formula = rotary_mul_formula},
     .sharding = {"rotary"},
+    .base_formats = k950,
 });
 
 const Operator kRotaryMulGrad({
@@ -123,6 +154,7 @@ const Operator kRotaryMulGrad({
     .examples = "half(2, n, 3, 64), half(2, n, 3, 64), half(2, n, 1, 64), half(2, n, 1, 64)",
     .body = rotary_mul_grad,
     .sharding = {"rotary"},
+    .base_formats = k950,
 });
 
 const Operator kRotaryMulInputGrad({
@@ -141,6 +173,7 @@ const Operator kApplyRotaryPosEmb({
     .examples = "half(2, n, 3, 64), half(2, n, 2, 64), half(2, n, 1, 64), half(2, n, 1, 64)",
     .body = apply_rotary_pos_emb,
     .writes = "query key",
+    .base_formats = kAllFamilies,
 });
 
 const Operator kInterleaveRope({
@@ -149,6 +182,7 @@ const Operator kInterleaveRope({
                "stays in that order.",
     .examples = "half(2, 3, n, 64), half(2, 1, n, 64), half(2, 1, n, 64)",
     .body = interleave_rope,
+    .base_formats = kAllFamilies,
 });
 
 namespace {

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "ops/core/limits.h"
 #include "runtime/rule_table.h"
 #include "torch/npu_ops/core/indices.h"
 #include "torch/npu_ops/core/record.h"
@@ -14,6 +15,7 @@ void top_k_top_p(Op& op, In logits, In p, In k, Out y) {
   op.check_rank(logits, 2);
   op.check_optional(p, kFloats, {{logits.shape[0]}});
   op.check_optional(k, {kInt32}, {{logits.shape[0]}});
+  ops::limit_to_dtype_of(op, p, logits);
   // Only a warning, so it is given where reading k needs no wait.
   const bool readable =
       !op.traces() && !logits.shape.empty() && k.present() && op.on_host() && op.stream().query();
@@ -45,8 +47,10 @@ void top_k_top_p(Op& op, In logits, In p, In k, Out y) {
 const Operator kTopKTopP({
     .schema = "npu_top_k_top_p(Tensor logits, Tensor? p=None, Tensor? k=None) -> Tensor",
     .summary = "Sets dropped logits to -inf. Ties with the k-th largest stay.",
-    .examples = "half(n, 32), full(n) / 2, ints(8, n) + 1",
+    .examples = "half(n, 32), full(n).half() / 2, ints(8, n) + 1",
     .body = top_k_top_p,
+    .chips = kFromA2,
+    .base_formats = kAllFamilies,
 });
 
 }  // namespace anynpu::backend::sampling
