@@ -57,3 +57,12 @@ def test_prefetch_takes_any_offset_within_the_tensor():
 def test_refusals(name, args, message):
     with pytest.raises(RuntimeError, match=message):
         on_npu(getattr(torch_npu, name), *args)
+
+
+def test_the_private_cast_copies_and_has_a_gradient():
+    x = torch.randn(5).npu().requires_grad_()
+    y = torch_npu._npu_dtype_cast(x, torch.float16)
+    y.sum().backward()
+    assert torch.equal(y.detach().cpu(), x.detach().cpu().half())
+    assert torch.equal(x.grad.cpu(), torch.ones(5))
+    assert torch_npu._npu_dtype_cast(x, torch.float32).data_ptr() != x.data_ptr()

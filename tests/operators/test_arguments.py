@@ -27,8 +27,12 @@ def test_every_operator_has_a_record_with_an_example():
     names = torch._C._dispatch_get_all_op_names()
     ours = {name for name in names if name.startswith(("npu::", "atb::", "anynpu::"))}
     with_example = {record.op.name() for record in records() if record.examples}
-    # The first only says to pass `out`. The second logs through Python, and is written in it.
-    assert ours - with_example == {"npu::npu_apply_adam_w", "npu::_npu_silent_check_v2"}
+    # The first two only say to pass `out`. The last logs through Python, and is written in it.
+    assert ours - with_example == {
+        "npu::npu_apply_adam",
+        "npu::npu_apply_adam_w",
+        "npu::_npu_silent_check_v2",
+    }
 
 
 @pytest.mark.usefixtures("little_memory")

@@ -100,6 +100,14 @@ const Operator kDTypeCast({
     .form = Form::kComposite,
 });
 
+const Operator kPrivateDTypeCast({
+    .schema = "_npu_dtype_cast(Tensor self, ScalarType dtype) -> Tensor",
+    .summary = "`npu_dtype_cast` between PyTorch's dtypes.",
+    .examples = "half(n, 32), torch.float32",
+    .body = +[](Op& op, In self, int64_t dtype, Out y) { dtype_cast(op, self, dtype, {}, y); },
+    .form = Form::kComposite,
+});
+
 const Operator kDTypeCastGrad({
     .schema = "npu_dtype_cast_backward(Tensor grad, ScalarType dtype, int? grad_dtype=None, int? "
               "input_dtype=None) -> Tensor",

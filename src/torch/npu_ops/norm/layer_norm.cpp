@@ -2,6 +2,8 @@
 #include <ATen/ops/native_layer_norm_backward.h>
 #include <ATen/ops/zeros_like.h>
 
+#include <algorithm>
+
 #include "torch/npu_ops/core/record.h"
 
 namespace anynpu::backend::norm {
@@ -55,6 +57,26 @@ void add_layer_norm_grad(Op& op, In dy, In x1, In x2, In rstd, In mean, In gamma
   dx2 = dsum.present() ? dx1->add_(*dsum) : *dx1;
 }
 
+void layer_norm_eval(Op& op, In input, Ints axes, In weight, In bias, double epsilon, Out y) {
+  op.check_tensor(input, kFloats);
+  const c10::IntArrayRef sizes(axes.data(), axes.size());
+  const int64_t kept = input.rank() - std::ssize(axes);
+  const auto is_same = [](int64_t given, Size size) { return size == given; };
+  op.check(!axes.empty() && kept >= 0 &&
+               std::equal(axes.begin(), axes.end(), input.shape.sizes().begin() + kept, is_same),
+           "normalized_shape must be the last axes of input, got ", sizes, " and ", input);
+  for (const Arg* each : {&weight, &bias})
+    op.check_optional(*each, kFloats, {input.shape.from(kept)});
+  Op::result(y, input.dtype, input.shape);
+  if (op.traces()) return;
+
+  const auto if_given = [](In tensor) {
+    return tensor.present() ? dense_float(*tensor) : Tensor();
+  };
+  y = std::get<0>(
+      at::native_layer_norm(dense_float(*input), sizes, if_given(weight), if_given(bias), epsilon));
+}
+
 }  // namespace
 
 const Operator kAddLayerNormGrad({
@@ -85,6 +107,14 @@ const Operator kAddLayerNorm({
                      }},
     .sharding = {"rows"},
     .base_formats = k950,
+});
+
+const Operator kLayerNormEval({
+    .schema = "npu_layer_norm_eval(Tensor input, int[] normalized_shape, Tensor? weight=None, "
+              "Tensor? bias=None, float eps=1e-05) -> Tensor",
+    .summary = "As PyTorch's `layer_norm`.",
+    .examples = "half(n, 32), [32], half(32), half(32)",
+    .body = layer_norm_eval,
 });
 
 }  // namespace anynpu::backend::norm

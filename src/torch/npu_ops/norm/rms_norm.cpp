@@ -1,8 +1,23 @@
 #include "ops/norm/rms_norm.h"
 
+#include "ops/core/limits.h"
 #include "torch/npu_ops/core/record.h"
 
 namespace anynpu::backend::norm {
+namespace {
+
+void add_rms_norm_cast(Op& op, In x1, In x2, In gamma, double epsilon, Out wide, Out y, Out rstd,
+                       Out sum) {
+  op.check_tensor(x1, kHalves);
+  ops::add_rms_norm(op, op.dense(x1), op.dense(x2), op.dense(gamma), epsilon, y, rstd, sum);
+  ops::limit_to_newer_chips(op);
+  Op::result(wide, kFloat32, x1.shape);
+  if (op.traces()) return;
+
+  wide = op.made(sum).mul(op.made(rstd)).mul_(*gamma);
+}
+
+}  // namespace
 
 const Operator kRmsNormGrad({
     .schema = "npu_rms_norm_backward(Tensor dy, Tensor self, Tensor gamma, Tensor rstd) -> "
@@ -54,6 +69,15 @@ const Operator kAddRmsNorm({
     .body = ops::add_rms_norm,
     .sharding = {"rows"},
     .base_formats = k950,
+});
+
+const Operator kAddRmsNormCast({
+    .schema = "npu_add_rms_norm_cast(Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-06) -> "
+              "(Tensor, Tensor, Tensor, Tensor)",
+    .summary = "The normalised values in float32, then the results of `npu_add_rms_norm`.",
+    .examples = "half(n, 32), half(n, 32), half(32)",
+    .body = add_rms_norm_cast,
+    .base_formats = kAllFamilies,
 });
 
 }  // namespace anynpu::backend::norm

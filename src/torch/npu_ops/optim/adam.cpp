@@ -1,0 +1,65 @@
+#include <c10/core/GradMode.h>
+
+#include <cmath>
+
+#include "torch/npu_ops/core/record.h"
+
+namespace anynpu::backend::optim {
+namespace {
+
+void plain_adam(Op& op, const at::Scalar& beta1_power, const at::Scalar& beta2_power,
+                const at::Scalar& lr, const at::Scalar& beta1, const at::Scalar& beta2,
+                const at::Scalar& epsilon, In grad, bool nesterov, InList out, Out new_var,
+                Out new_m, Out new_v) {
+  op.check_tensor(grad, kFloats);
+  op.check(out.size() == 3, "out must be (var, m, v), got ", out.size(), " tensors");
+  for (In state : out) op.check_tensor(state, kFloats, {grad.shape});
+  const double power1 = beta1_power.toDouble(), power2 = beta2_power.toDouble();
+  op.check(power1 < 1 && power2 <= 1, "beta1_power must be below 1 and beta2_power at most 1, got ",
+           power1, " and ", power2);
+
+  const at::NoGradGuard no_grad;
+  const double b1 = beta1.toDouble(), b2 = beta2.toDouble();
+  const Tensor g = grad->to(at::kFloat);
+  const std::array wide{out[0]->to(at::kFloat), out[1]->to(at::kFloat), out[2]->to(at::kFloat)};
+  const auto& [var, m, v] = wide;
+  m.lerp_(g, 1 - b1);
+  v.mul_(b2).addcmul_(g, g, 1 - b2);
+  var.addcdiv_(nesterov ? m.lerp(g, 1 - b1) : m, v.sqrt().add_(epsilon),
+               -lr.toDouble() * std::sqrt(1 - power2) / (1 - power1));
+  for (size_t i = 0; i < wide.size(); ++i) {
+    if (!wide.at(i).is_same(*out[i])) out[i]->copy_(wide.at(i));
+  }
+  std::tie(new_var, new_m, new_v) = std::tie(*out[0], *out[1], *out[2]);
+}
+
+constexpr const char* kPlainAdamArguments =
+    "(Scalar beta1_power, Scalar beta2_power, Scalar lr, Scalar beta1, Scalar beta2, Scalar "
+    "epsilon, Tensor grad, bool? use_locking, bool? use_nesterov";
+
+}  // namespace
+
+const Operator kAdam({
+    .schema = {"npu_apply_adam.out", kPlainAdamArguments,
+               ", *, Tensor[] out) -> (Tensor, Tensor, Tensor)"},
+    .summary = "One step, in place on `out=(var, m, v)`. The powers are `beta ** step`. Unlike in "
+               "PyTorch, `epsilon` is added to `sqrt(v)` before its bias is corrected.",
+    .examples = "0.9, 0.99, 0.1, 0.9, 0.99, 1e-8, full(n, 4), False, False, out=[full(n, 4), "
+                "full(n, 4), full(n, 4)]",
+    .body = plain_adam,
+    .form = Form::kComposite,
+    .writes = "out",
+    .hints = "use_locking",
+    .base_formats = k950,
+});
+
+const Operator kAdamWithoutOut({
+    .schema = {"npu_apply_adam", kPlainAdamArguments, ") -> (Tensor, Tensor, Tensor)"},
+    .body =
+        +[](Op& op) {
+          op.fail(ErrorCode::kNotSupported, "it works only in place, so pass out=(var, m, v)");
+        },
+    .form = Form::kComposite,
+});
+
+}  // namespace anynpu::backend::optim
