@@ -1,7 +1,6 @@
 #include "ops/activation/swiglu.h"
 
 #include "ops/activation/kernels.h"
-#include "ops/core/limits.h"
 
 namespace anynpu::ops {
 namespace {
@@ -31,7 +30,6 @@ Shape check_halves(const Call& call, const Tensor& x, int64_t dim) {
 
 void swi_glu(Call& call, const Tensor& x, int64_t dim, Tensor& y) {
   const Shape half = check_halves(call, x, dim);
-  limit_to_nonempty(call, x);
   call.output(y, x.dtype, half);
   launch(call, half, dim, x, nullptr, y);
 }

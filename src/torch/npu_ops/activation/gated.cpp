@@ -27,6 +27,12 @@ std::array<Tensor, 2> halves_of(const Tensor& x, int64_t dim, bool activate_left
           x.narrow(dim, activate_left ? half : 0, half)};
 }
 
+// Other operators use the kernel on empty tensors too.
+void swiglu_alone(Op& op, In self, int64_t dim, Out y) {
+  ops::swi_glu(op, op.dense(self), dim, y);
+  ops::limit_to_nonempty(op, self);
+}
+
 void geglu(Op& op, In self, int64_t dim, int64_t approximate, bool activate_left, Out y, Out gate) {
   const std::string_view form = check_form(op, approximate);
   const Shape half = ops::check_halves(op, self, dim);
@@ -96,7 +102,7 @@ const Operator kSwiglu({
     .schema = "npu_swiglu(Tensor self, int dim=-1) -> Tensor",
     .summary = "`silu(a) * b`, where `a` and `b` are the first and the second half along `dim`.",
     .examples = "half(n, 32)",
-    .body = ops::swi_glu,
+    .body = swiglu_alone,
     .gradient = {.inputs = "self",
                  .saves = "self",
                  .formula =
