@@ -192,6 +192,7 @@ const Operator kPromptAttention({
     .body = infer_output<kPrompt>,
     .chips = kAllFamilies & ~k950,
     .unsupported = "padding_mask deq_scale1 quant_scale1 deq_scale2",
+    .base_formats = kAllFamilies,
 });
 
 const Operator kIncreAttention({
@@ -211,6 +212,7 @@ const Operator kIncreAttention({
     .chips = kAllFamilies & ~k950,
     .unsupported = "padding_mask dequant_scale1 quant_scale1 dequant_scale2 kv_padding_size",
     .hints = "inner_precise",
+    .base_formats = kAllFamilies,
 });
 
 }  // namespace anynpu::backend::attention

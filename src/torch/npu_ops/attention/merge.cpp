@@ -66,6 +66,7 @@ const Operator kAttentionUpdate({
     .examples = "[full(n), full(n)], [half(n, 16), half(n, 16)], 1",
     .body = attention_update,
     .chips = kFromA2,
+    .base_formats = kAllFamilies,
 });
 
 }  // namespace anynpu::backend::attention

@@ -334,6 +334,7 @@ const Operator kFusionAttentionGrad({
     .hints = kBackwardHints,
     .sharding = {"attention"},
     .flops = fusion_flops<2>,
+    .base_formats = kAllFamilies,
 });
 
 const Operator kMaskedAttentionGrad(
@@ -351,6 +352,7 @@ const Operator kFusionAttentionGradV2({
     .unsupported = kUnsupportedInV2,
     .hints = kBackwardHints,
     .flops = fusion_flops<2>,
+    .base_formats = kAllFamilies,
 });
 
 const Operator kMaskedAttentionGradV2(
@@ -399,6 +401,7 @@ const Operator kFusionAttention({
     .sharding = {"attention"},
     .flops = fusion_flops<1>,
     .seeded_form = "_seeded_fusion_attention",
+    .base_formats = kAllFamilies,
 });
 
 const Operator kSeededFusionAttention({
@@ -427,6 +430,7 @@ const Operator kFusionAttentionV2({
          .formula = fusion_attention_formula<kFusionAttentionGradV2, kMaskedAttentionGradV2>},
     .flops = fusion_flops<1>,
     .seeded_form = "_seeded_fusion_attention_v2",
+    .base_formats = kAllFamilies,
 });
 
 const Operator kSeededFusionAttentionV2({
@@ -456,6 +460,7 @@ const Operator kFusionAttentionV3({
     .on_cpu = "actual_seq_qlen actual_seq_kvlen",
     .unsupported = "padding_mask",
     .hints = kForwardHints,
+    .base_formats = kAllFamilies,
 });
 
 const Operator kFusionAttentionGradV3({
@@ -474,6 +479,7 @@ const Operator kFusionAttentionGradV3({
     .on_cpu = "seed offset actual_seq_qlen actual_seq_kvlen",
     .unsupported = "padding_mask",
     .hints = "softmax_in inner_precise gen_mask_parallel sync",
+    .base_formats = kAllFamilies,
 });
 
 }  // namespace anynpu::backend::attention

@@ -157,6 +157,7 @@ const Operator kKvRmsNormRopeCacheV2({
     .body = kv_rmsnorm_rope_cache_v2,
     .unsupported = "k_rope_offset c_kv_offset v",
     .hints = "is_output_kv",
+    .base_formats = kAllFamilies,
 });
 
 }  // namespace anynpu::backend::cache

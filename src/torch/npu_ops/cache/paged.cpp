@@ -166,6 +166,7 @@ const Operator kScatterKeys({
     .examples = "half(n, 2, 16), order(n), key_cache=half(8, 16, 2, 16)",
     .body = scatter_keys,
     .unsupported = "compress_lens compress_seq_offsets seq_lens",
+    .base_formats = kAllFamilies,
 });
 
 const Operator kGatherKv({

@@ -237,6 +237,7 @@ const Operator kSparseAttentionGrad({
     .body = sparse_attention_grad,
     .chips = kFromA2,
     .hints = "attention_mode",
+    .base_formats = kAllFamilies,
 });
 
 namespace {
@@ -277,6 +278,7 @@ const Operator kSparseAttention({
                  .saves = "query key value sparse_indices query_rope key_rope block_table "
                           "actual_seq_lengths_query actual_seq_lengths_kv 0 1 2",
                  .formula = sparse_attention_formula},
+    .base_formats = kAllFamilies,
 });
 
 const Operator kKvQuantSparseAttention({
@@ -300,6 +302,7 @@ const Operator kKvQuantSparseAttention({
     .body = kv_quant_sparse_attention,
     .chips = kFromA2,
     .unsupported = "key_dequant_scale value_dequant_scale",
+    .base_formats = kAllFamilies,
 });
 
 }  // namespace anynpu::backend::sparse

@@ -194,6 +194,7 @@ const Operator kBlockSparseAttentionGrad({
                 "[4, 4], None, None, 'BNSD', 'BNSD', 2, 0.1",
     .body = block_sparse_attention_grad,
     .chips = kFromA2,
+    .base_formats = kAllFamilies,
 });
 
 const Operator kBlockSparseAttention({
@@ -224,6 +225,7 @@ const Operator kBlockSparseAttention({
                             s["actual_seq_lengths_kv"], s["q_input_layout"], s["kv_input_layout"],
                             s["num_key_value_heads"], s["scale_value"]});
                      }},
+    .base_formats = kAllFamilies,
 });
 
 }  // namespace anynpu::backend::sparse

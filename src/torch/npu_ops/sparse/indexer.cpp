@@ -185,6 +185,7 @@ const Operator kLightningIndexer({
                  .saves = "query key weights actual_seq_lengths_query actual_seq_lengths_key "
                           "block_table 0",
                  .formula = indexer_formula},
+    .base_formats = kAllFamilies,
 });
 
 const Operator kQuantLightningIndexer({
@@ -201,6 +202,7 @@ const Operator kQuantLightningIndexer({
                 "1), 0, 0, sparse_count=4",
     .body = quant_lightning_indexer,
     .chips = kFromA2,
+    .base_formats = kAllFamilies,
 });
 
 }  // namespace anynpu::backend::sparse

@@ -157,6 +157,7 @@ const Operator kLightningIndexerGrad({
                 "half(n, 3, 2)",
     .body = lightning_indexer_grad,
     .chips = kFromA2,
+    .base_formats = kAllFamilies,
 });
 
 const Operator kIndexerKlLoss({
@@ -175,6 +176,7 @@ const Operator kIndexerKlLoss({
     .body = indexer_kl_loss,
     .chips = kFromA2,
     .unsupported = "sinks",
+    .base_formats = kAllFamilies,
 });
 
 }  // namespace anynpu::backend::sparse
