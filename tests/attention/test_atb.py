@@ -59,40 +59,13 @@ def test_splitfuse_has_a_mask_row_for_each_query(dtype):
         run_chunks(torch_npu._npu_paged_attention_splitfuse, tensors, mask[:8])
 
 
-@pytest.mark.parametrize(
-    ("op", "size"),
-    [
-        (torch_npu._npu_flash_attention_qlens, 128),
-        (torch_npu._npu_paged_attention_splitfuse_v2, 2048),
-    ],
-)
-def test_a_compressed_mask_is_causal_from_the_last_key(op, size):
+def test_a_compressed_mask_is_causal_from_the_last_key():
+    op, size = torch_npu._npu_flash_attention_qlens, 128
     tensors = operands()
     expected = expected_by_item(tensors, ROWS, KEYS, causal)[0]
     assert_close(run_chunks(op, tensors, triangle(size)), tokens(expected, ROWS), HALF)
     with pytest.raises(RuntimeError, match="compressed-mask"):
         run_chunks(op, tensors, triangle(size).T)
-
-
-@pytest.mark.filterwarnings("ignore:.*atb-attention-form")
-@pytest.mark.parametrize("size", [16, 48])
-def test_v3_takes_sequences_beyond_its_mask(size):
-    tensors, lengths = operands(40, 40, items=2), [40, 9]
-    out = torch.empty(49, 4, 16, dtype=HALF, device="npu")
-    inputs = [tokens(x, lengths).npu() for x in tensors]
-    torch_npu._npu_flash_attention_v3(
-        *inputs, triangle(size).npu(), int32(lengths), SCALE, 4, 2, out=out
-    )
-    assert_close(out, tokens(expected_by_item(tensors, lengths, lengths, causal)[0], lengths), HALF)
-
-
-def test_unpad_v2_takes_a_kernel_type():
-    tensors, out = operands(12, items=1), torch.empty(12, 4, 16, dtype=HALF, device="npu")
-    arguments = [*(tokens(x, [12]).npu() for x in tensors), int32([12]), SCALE, 4, 2]
-    torch_npu._npu_flash_attention_unpad_v2(*arguments, kernel_type=2, out=out)
-    assert_close(out, tokens(expected_by_item(tensors, [12], [12])[0], [12]), HALF)
-    with pytest.raises(RuntimeError, match="kernel_type only supports"):
-        torch_npu._npu_flash_attention_unpad_v2(*arguments, kernel_type=1, out=out)
 
 
 def test_paged_mla_reads_its_values_from_the_keys():

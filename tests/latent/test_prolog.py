@@ -177,18 +177,19 @@ def test_an_8_bit_query_and_tiled_cache_serve_attention(mode, dtype, share):
     assert_near(out[:, 0, 0], layer.attention(), share)
 
 
-def test_a_packed_cache_serves_sparse_attention():
+def test_a_packed_cache_holds_codes_rope_and_scales():
     layer = Layer(2)
     layer.slots = torch.arange(TOKENS)
     options = {"weight_quant_mode": 2, "kv_cache_quant_mode": 3, "tile_size": 16}
     options |= {"ckvkr_repo_mode": 1, "quant_scale_repo_mode": 1, "kr_cache": torch.empty(0)}
     options |= {"dtypes": (INT8, BF16), "width": LATENT + 2 * ROPE + 16}
     query = torch.cat(layer.run(k_nope_clip_alpha=torch.ones(1), **options)[:2], 2)[None, -1:]
-    cache, indices = layer.caches[0][:1], layer.slots.int().view(1, 1, 1, -1).npu()
-    out = torch_npu.npu_kv_quant_sparse_flash_attention(
-        query, cache, cache, indices, 0.05, 2, 2, tile_size=16, rope_head_dim=ROPE
-    )
-    assert_near(out[0, 0], layer.attention(), 0.03)
+    rows = layer.caches[0].cpu().flatten(0, 2)[:TOKENS]
+    codes, rope, scales = (part.contiguous() for part in rows.split([LATENT, 2 * ROPE, 16], 1))
+    values = codes.double() * scales.view(torch.float32).repeat_interleave(16, 1)
+    keys = torch.cat([values, rope.view(BF16)], 1)
+    out = (query[0, 0].cpu().double() @ keys.T * 0.05).softmax(1) @ values
+    assert_near(out, layer.attention(), 0.03)
     with pytest.raises(RuntimeError, match="k_nope_clip_alpha is not supported"):
         layer.run(k_nope_clip_alpha=torch.tensor([0.9]), **options)
         torch.npu.synchronize()

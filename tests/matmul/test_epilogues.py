@@ -3,7 +3,7 @@ import torch
 from torch.nn.functional import gelu
 
 import torch_npu
-from operators.quantized import HALVES, assert_close, on_npu, randn, to_npu
+from operators.quantized import HALVES, assert_close, on_npu, randn
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*only on the 950")
 
@@ -31,15 +31,3 @@ def test_a_bias_before_an_activation_is_refused():
     x = randn(4, 4).npu()
     with pytest.raises(RuntimeError, match="bias is not supported"):
         torch_npu.npu_fused_matmul(x, x, bias=x[0], fused_op_type="gelu_erf")
-
-
-@pytest.mark.parametrize("dtype", HALVES)
-def test_grouped_matmul_add(dtype):
-    before, x, dy = randn(3, 16, 8), randn(20, 16, dtype=dtype), randn(20, 8, dtype=dtype)
-    total = before.npu()
-    assert (
-        torch_npu.npu_grouped_matmul_add_(total, *to_npu([x, dy, torch.tensor([7, 7, 20])]))
-        is total
-    )
-    parts = zip(x.double().split([7, 0, 13]), dy.double().split([7, 0, 13]), strict=True)
-    assert_close(total.cpu(), before + torch.stack([a.T @ b for a, b in parts]), torch.float32)

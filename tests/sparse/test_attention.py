@@ -2,7 +2,7 @@ import warnings
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import torch_npu
@@ -65,25 +65,6 @@ def test_gradients(layouts, run, dtype):
         assert_close(ours, batch.cache(right.float()).cpu(), dtype)
     with pytest.raises(RuntimeError, match=r"no gradient .* without return_softmax_lse"):
         sparse(batch, *inputs, indices.clamp_max(0))[0].sum().backward()
-
-
-@settings(max_examples=15)
-@given(lengths, st.sampled_from(LAYOUTS), st.sampled_from([torch.int8, torch.float8_e4m3fn]))
-def test_an_8_bit_cache(pairs, layouts, dtype):
-    batch = Batch(pairs, layouts)
-    query, codes = batch.per_query(2, 24), (batch.per_key(1, 16) * 20).to(dtype)
-    rope, scales = batch.per_key(1, 8), batch.per_key(1, 2).float() / 20
-    cache = batch.cache(torch.cat([x.view(torch.uint8) for x in (codes, rope, scales)], 3)).view(
-        dtype
-    )
-    indices, seen = batch.choose(8)
-    inputs = batch.queries(query).npu(), cache, cache, batch.queries(indices).npu()
-    out = torch_npu.npu_kv_quant_sparse_flash_attention(
-        *inputs, SCALE, 2, 2, tile_size=8, rope_head_dim=8, **batch.options("kv")
-    )
-    value = codes.double() * scales.repeat_interleave(8, 3)
-    expected = attend(query, torch.cat([value, rope], 3), value, SCALE, seen)[0]
-    assert_close(out, batch.queries(expected), HALF)
 
 
 @pytest.mark.parametrize(

@@ -8,21 +8,11 @@
 namespace anynpu::backend::attention::atb {
 namespace {
 
-constexpr int64_t kNormCompress = 3;  // A value of mask_type.
-
-template <bool kCompressed>
 void self_attention(Op& op) {
   const Arg query = op.tensor("query"), key = op.tensor("key"), value = op.tensor("value"),
             out = op.tensor("out");
   const Arguments& given = op.arguments();
   const int64_t heads = given["num_heads"].toInt(), kv_heads = given["num_kv_heads"].toInt();
-  const int64_t mask_type = given["mask_type"].toOptional<int64_t>().value_or(kNormCompress);
-  op.check(mask_type == kNormCompress,
-           "mask_type only supports MASK_TYPE_NORM_COMPRESS, but got: ", mask_type);
-  const int64_t kernel = given["kernel_type"].toOptional<int64_t>().value_or(0);
-  op.check(kernel == 0 || kernel == 2,
-           "kernel_type only supports KERNELTYPE_DEFAULT(0) and KERNELTYPE_EXP_M8V2(2), but got: ",
-           kernel);
   const Shape queries = check_heads(op, query, heads, query),
               keys = check_heads(op, key, kv_heads, query);
   check_out(op, out, query, queries, keys, check_heads(op, value, kv_heads, query));
@@ -31,9 +21,7 @@ void self_attention(Op& op) {
   std::optional<Mask> mask;
   if (given.given("mask")) mask = Mask(op, op.tensor("mask"), {query.dtype});
   const bool covers = !mask || min(mask->shape()[0], mask->shape()[1]) >= longest;
-  if (mask && kCompressed) mask->check_compressed(op, 2048);
-  op.check(covers || kCompressed, "mask must be [S, S] with S at least ", longest, ", got ",
-           op.tensor("mask"));
+  op.check(covers, "mask must be [S, S] with S at least ", longest, ", got ", op.tensor("mask"));
   if (op.traces()) return;
 
   Problem problem{.query = heads_in(query, heads),
@@ -41,8 +29,7 @@ void self_attention(Op& op) {
                   .value = heads_in(value, kv_heads),
                   .scale = given["scale_value"].toDouble(),
                   .sequences = packed_sequences(lengths.ranges(), lengths.ranges())};
-  if (mask && covers) mask->apply({0, longest}, longest, problem);
-  if (mask && !covers) mask->apply_compressed(op, longest, problem);
+  if (mask) mask->apply({0, longest}, longest, problem);
   heads_in(out, heads).copy_(forward(problem).out);
 }
 
@@ -156,16 +143,7 @@ const Operator kFlashAttention({
     .summary = "Self-attention of packed sequences. A float16 `mask` is added to the scores, and a "
                "bfloat16 one hides where it is not zero.",
     .examples = kMaskedExample,
-    .body = self_attention<false>,
-    .on_cpu = "seq_len",
-});
-
-const Operator kFlashAttentionV3({
-    .schema = {"atb::_npu_flash_attention_v3", kMaskedArguments,
-               "*, int? mask_type=3, Tensor(a!) out) -> ()"},
-    .summary = "`_npu_flash_attention` with a causal mask that longer sequences may exceed.",
-    .examples = kMaskedExample,
-    .body = self_attention<true>,
+    .body = self_attention,
     .on_cpu = "seq_len",
 });
 
@@ -173,13 +151,9 @@ const Operator kFlashAttentionUnpad({
     .schema = {"atb::_npu_flash_attention_unpad", kUnpadArguments, "Tensor(a!) out) -> ()"},
     .summary = "`_npu_flash_attention` without a mask.",
     .examples = kUnpadExample,
-    .body = self_attention<false>,
+    .body = self_attention,
     .on_cpu = "seq_len",
 });
-
-const Operator kFlashAttentionUnpadV2(kFlashAttentionUnpad,
-                                      {"atb::_npu_flash_attention_unpad_v2", kUnpadArguments,
-                                       "*, int? kernel_type=0, Tensor(a!) out) -> ()"});
 
 // It returns nothing, since fake tensors find no device for results when `seqlen` is on the CPU.
 const Operator kRingMlaInto({

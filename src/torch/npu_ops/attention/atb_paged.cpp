@@ -115,22 +115,15 @@ void splitfuse(Op& op) {
   }
 }
 
-void causal_attention(Op& op, std::optional<int64_t> mask_size) {
+void causal_attention(Op& op) {
   const PagedPlan plan(op);
   const Mask mask(op, op.tensor("mask"), kHalves);
-  mask.check_compressed(op, mask_size);
+  mask.check_compressed(op, std::nullopt);
   if (op.traces()) return;
 
   Problem problem = plan.problem();
   mask.apply_compressed(op, plan.keys().longest(), problem);
   plan.out().copy_(forward(problem).out);
-}
-
-void splitfuse_v2(Op& op) {
-  const int64_t mask_type = op.arguments()["mask_type"].toOptional<int64_t>().value_or(5);
-  op.check(mask_type == 5,
-           "mask_type only supports MASK_TYPE_NORM_COMPRESS(5), but got: ", mask_type);
-  causal_attention(op, 2048);
 }
 
 constexpr const char* kPagedArguments =
@@ -192,23 +185,13 @@ const Operator kSplitfuse({
     .on_cpu = "context_lens seq_len",
 });
 
-const Operator kSplitfuseV2({
-    .schema = {"atb::_npu_paged_attention_splitfuse_v2", kSplitfuseArguments,
-               "*, int? mask_type=5, Tensor(a!) out) -> ()"},
-    .summary =
-        "Causal prefill and decoding in one batch, from a paged cache. `mask` is a triangle.",
-    .examples = kCausalExample,
-    .body = splitfuse_v2,
-    .on_cpu = "context_lens seq_len",
-});
-
 const Operator kFlashAttentionQlens({
     .schema = "atb::_npu_flash_attention_qlens(Tensor query, Tensor key_cache, Tensor value_cache, "
               "Tensor block_table, Tensor mask, Tensor seq_len, Tensor context_lens, int "
               "num_kv_heads, int num_heads, float scale_value, Tensor(a!) out) -> ()",
     .summary = "Causal prefill after a prefix that is in a paged cache. `mask` is a triangle.",
     .examples = kCausalExample,
-    .body = +[](Op& op) { causal_attention(op, std::nullopt); },
+    .body = causal_attention,
     .on_cpu = "context_lens seq_len",
 });
 

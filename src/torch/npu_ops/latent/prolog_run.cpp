@@ -92,7 +92,7 @@ Tensor Prolog::slots() const {
       .narrow(1, 0, tokens_[1]);
 }
 
-// The rows that npu_kv_quant_sparse_flash_attention reads.
+// Rows that hold the codes, the rope part and the scales.
 Tensor Prolog::packed_rows(const Tensor& latent, const Tensor& rope) const {
   if (clip_.present()) {
     checked_indices(op_, clip_->ne(1).to(at::kInt), {.bound = 1},

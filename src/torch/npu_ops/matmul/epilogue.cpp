@@ -4,7 +4,6 @@
 
 #include "ops/core/limits.h"
 #include "torch/npu_ops/core/record.h"
-#include "torch/npu_ops/matmul/grouped.h"
 
 namespace anynpu::backend::matmul {
 namespace {
@@ -46,33 +45,6 @@ void matmul_with_epilogue(Op& op, In x1, In x2, In bias, In x3, std::string_view
   if (step.starts_with("gelu")) y = at::gelu(*y, step == "gelu_erf" ? "none" : "tanh");
 }
 
-void add_grouped_products(Op& op, In self, In x, In weight, In group_list, bool transpose_x,
-                          bool transpose_weight, int64_t group_type, int64_t list_type, Out y) {
-  op.unsupported("transpose_x=False", !transpose_x);
-  op.unsupported("transpose_weight", transpose_weight);
-  op.check(group_type == 2, "group_type only supports 2, but got ", group_type);
-  op.check_between("group_list_type", list_type, 0, 1);
-  op.no_effect("group_list_type", list_type != 0 && !ops::chip_is(k950), "before the 950");
-  op.check_tensor(x, kHalves);
-  op.check_rank(x, 2);
-  op.check_rank(weight, 2);
-  const Size groups = group_list.numel(), inputs = x.shape[1], outputs = weight.shape[1];
-  op.check_tensor(weight, {x.dtype}, {{x.shape[0], outputs}});
-  op.check_tensor(group_list, {kInt64}, {{groups}});
-  op.check_tensor(self, {kFloat32}, {{groups, inputs, outputs}, {groups * inputs, outputs}});
-  y = *self;
-  if (op.traces()) return;
-
-  const GroupedProduct product{.x = {x->to(at::kFloat).t()},
-                               .layers = {{.weight = weight->to(at::kFloat)}},
-                               .split = GroupedProduct::Split::kAlongK,
-                               .group_count = groups,
-                               .group_list = group_list,
-                               .list_type = static_cast<GroupListType>(list_type),
-                               .single_result = true};
-  self->add_(multiply_groups(op, product)[0].view(self->sizes()));
-}
-
 }  // namespace
 
 const Operator kFusedMatmul({
@@ -84,16 +56,6 @@ const Operator kFusedMatmul({
                 "fused_op_type='add'\nhalf(2, n, 32), half(32, 16), fused_op_type='gelu_erf'",
     .body = matmul_with_epilogue,
     .base_formats = kAllFamilies,
-});
-
-const Operator kGroupedMatmulAdd({
-    .schema = "npu_grouped_matmul_add_(Tensor(a!) self, Tensor x, Tensor weight, Tensor "
-              "group_list, *, bool transpose_x=True, bool transpose_weight=False, int "
-              "group_type=2, int? group_list_type=0) -> Tensor(a!)",
-    .summary = "`self[g] += x[rows].T @ weight[rows]` for each group of rows, in float32. The two "
-               "`transpose` arguments must have their defaults.",
-    .examples = "full(2, 32, 16), half(n, 32), half(n, 16), tensor([n // 2, n])",
-    .body = add_grouped_products,
 });
 
 }  // namespace anynpu::backend::matmul

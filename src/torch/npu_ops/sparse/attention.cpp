@@ -1,7 +1,6 @@
 // Attention to the keys that each query selects, a bounded number of queries at a time.
 
 #include <ATen/ops/bmm.h>
-#include <ATen/ops/cat.h>
 
 #include <bit>
 
@@ -29,7 +28,7 @@ struct Indices {
   Size keys;  // Of each query.
 };
 
-// The plan that the two forward operators share.
+// The plan of the forward pass.
 struct SparseForward {
   explicit SparseForward(Op& call)
       : op(call),
@@ -42,13 +41,13 @@ struct SparseForward {
     op.check(mode == 0 || mode == kAbsorbed, "attention_mode must be 2, got ", mode);
   }
 
-  void check_limits(int64_t longest_run) const {
+  void check_limits() const {
     const auto heads = static_cast<uint64_t>(batch.heads());
     batch.limit(mode == kAbsorbed, "attention_mode must be 2, got ", mode);
     batch.limit(heads <= 128 && (on_950() || std::has_single_bit(heads)), "got ", query);
     batch.limit(!sinks.present() || on_950(), "only the 950 takes sinks");
     batch.limit(std::has_single_bit(static_cast<uint64_t>(indices.run)) &&
-                    indices.run <= (on_950() ? 1 : longest_run) &&
+                    indices.run <= (on_950() ? 1 : 128) &&
                     (!batch.paged() || batch.block_size() % indices.run == 0),
                 "got sparse_block_size ", indices.run);
   }
@@ -105,7 +104,7 @@ void sparse_attention(Op& op, Out out, Out max, Out sum) {
     Op::result(*each, kFloat32, wants_statistics ? plan.batch.statistics_shape() : Shape{0});
   if (op.traces()) return;
 
-  plan.check_limits(128);
+  plan.check_limits();
   plan.batch.limit(plan.query.shape[-1] == 512 && scores.query_rope.present() &&
                        scores.query_rope.shape[-1] == 64,
                    "got ", plan.query, " and ", scores.query_rope);
@@ -120,50 +119,6 @@ void sparse_attention(Op& op, Out out, Out max, Out sum) {
   if (!wants_statistics) return;
   max = statistics.max;
   sum = statistics.sum;
-}
-
-// A key is bytes: its 8-bit codes, its rope part in the query's dtype, and a float32 scale for each
-// tile of codes. The value's codes go by the key's scales.
-void kv_quant_sparse_attention(Op& op, Out out) {
-  SparseForward plan(op);
-  const Arguments& given = op.arguments();
-  for (const char* name : {"key_quant_mode", "value_quant_mode"})
-    op.check_between(name, given[name].toInt(), 2, 2);
-  op.unsupported("quant_scale_repo_mode", given.given("quant_scale_repo_mode"), "unless 1");
-  const Arg key = op.tensor("key"), value = op.tensor("value");
-  const DType codes = check_codes(op, key);
-  op.check_dtype("value", check_codes(op, value), {codes});
-  const int64_t rope = given["rope_head_dim"].toInt(), tile = given["tile_size"].toInt();
-  op.check_between("rope_head_dim", rope, 1, plan.query.shape[-1] - 1);
-  const Size size = plan.query.shape[-1] - rope;
-  op.check(tile > 0 && size % tile == 0, "tile_size must divide the ", size,
-           " values of a key, got ", tile);
-  op.check_shape(key, plan.batch.for_keys({1, size + 2 * rope + 4 * (size / tile)}));
-  op.check_tensor(value, {key.dtype}, {key.shape, key.shape.with_size(-1, size)});
-  Op::result(out, plan.query.dtype, plan.query.shape.with_size(-1, size));
-  if (op.traces()) return;
-
-  plan.check_limits(16);
-  plan.batch.limit(size == 512 && rope == 64 && tile == 128, "got ", plan.query, ", rope_head_dim ",
-                   rope, " and tile_size ", tile);
-  const Tensor query = plan.query->contiguous();
-  const c10::ScalarType dtype = query.scalar_type();
-  plan.run(out, [&](Range chunk, const Selection& selection) {
-    const Tensor bytes = selection.of(*key);
-    const auto field = [&](int64_t begin, int64_t end, c10::ScalarType type) {
-      return bytes.slice(2, begin, end).clone(c10::MemoryFormat::Contiguous).view(type);
-    };
-    const Tensor scales = field(size + 2 * rope, bytes.size(2), at::kFloat).unsqueeze(3);
-    const auto dequantized = [&](const Tensor& rows) {
-      const Tensor tiles = decoded(op, rows.narrow(2, 0, size), codes).unflatten(2, {-1, tile});
-      return tiles.mul_(scales).flatten(2).to(dtype);
-    };
-    const Tensor keys =
-        at::cat({dequantized(bytes), field(size, size + 2 * rope, dtype)}, 2).to(at::kFloat);
-    return std::array{plan.batch.part(query, chunk).to(at::kFloat), keys,
-                      value->is_same(*key) ? keys.narrow(2, 0, size)
-                                           : dequantized(selection.of(*value)).to(at::kFloat)};
-  });
 }
 
 void sparse_attention_grad(Op& op, Out dquery, Out dkey, Out dvalue, Out dquery_rope,
@@ -278,30 +233,6 @@ const Operator kSparseAttention({
                  .saves = "query key value sparse_indices query_rope key_rope block_table "
                           "actual_seq_lengths_query actual_seq_lengths_kv 0 1 2",
                  .formula = sparse_attention_formula},
-    .base_formats = kAllFamilies,
-});
-
-const Operator kKvQuantSparseAttention({
-    .schema =
-        "npu_kv_quant_sparse_flash_attention(Tensor query, Tensor key, Tensor value, Tensor "
-        "sparse_indices, float scale_value, int key_quant_mode, int value_quant_mode, *, Tensor? "
-        "key_dequant_scale=None, Tensor? value_dequant_scale=None, Tensor? block_table=None, "
-        "Tensor? actual_seq_lengths_query=None, Tensor? actual_seq_lengths_kv=None, int "
-        "sparse_block_size=1, str layout_query=\"BSND\", str layout_kv=\"BSND\", int "
-        "sparse_mode=3, int pre_tokens=9223372036854775807, int next_tokens=9223372036854775807, "
-        "int attention_mode=0, int quant_scale_repo_mode=1, int tile_size=128, int "
-        "rope_head_dim=64, int? key_dtype=None, int? value_dtype=None, Tensor? sinks=None) -> "
-        "Tensor",
-    .summary = "`npu_sparse_flash_attention` from an 8-bit cache, whose rows also hold the rope "
-               "part and the scales.",
-    .examples = "half(n, 1, 2, 24), torch.cat([int8(8, 16, 1, 16), half(8, 16, 1, "
-                "8).view(torch.int8), full(8, 16, 1, 2).view(torch.int8)], 3), int8(8, 16, 1, 16), "
-                "ints(16, n, 1, 1, 4), 0.02, 2, 2, block_table=ints(8, n, 2), "
-                "actual_seq_lengths_kv=cpu([20] * n), layout_kv='PA_BSND', attention_mode=2, "
-                "tile_size=8, rope_head_dim=8",
-    .body = kv_quant_sparse_attention,
-    .chips = kFromA2,
-    .unsupported = "key_dequant_scale value_dequant_scale",
     .base_formats = kAllFamilies,
 });
 
