@@ -163,6 +163,14 @@ class Halved(Linear):
 
 def ascend_layer(x, ids, probs, gate_up, down, product=Linear.apply, change=""):
     x = x.clone()
+    if change == "weight is a changed copy":
+        down = down.mT.contiguous().mT.contiguous()
+        down.mul_(2)
+    if change == "weight is a view without gradient":
+        kept = down.mT.contiguous()
+        with torch.no_grad():
+            frozen = kept.mT
+        down, probs = frozen, probs + 0 * down.sum()
     rows, places = torch_npu.npu_moe_token_permute(x, ids)
     sizes = (ids.view(-1, 1) == torch.arange(len(down), device=x.device)).sum(0)
     if change == "input is overwritten":
@@ -205,6 +213,8 @@ def test_the_compiler_fuses_both_passes():
     ("options", "fuses"),
     [
         ({"change": "last expert is skipped"}, True),
+        ({"change": "weight is a changed copy"}, True),
+        ({"change": "weight is a view without gradient"}, False),
         ({"change": "input is overwritten"}, False),
         ({"change": "scaled"}, False),
         ({"change": "other groups"}, False),

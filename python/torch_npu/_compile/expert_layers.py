@@ -120,6 +120,18 @@ def _inner_nodes(permute: Node, last: Node) -> list[Node] | None:
     return inner if is_closed else None
 
 
+def _views_span_modes(terms: Terms, inner: list[Node]) -> bool:
+    """Whether gradients were switched on or off since a transpose that the layer reads was made."""
+    switches = [node for node in inner[0].graph.nodes if name_of(node) == "_set_grad_enabled"]
+    for view in {source for node in inner for source in node.all_input_nodes} - set(inner):
+        node: Any = view
+        while isinstance(node, Node) and terms(node) is not node:
+            if any(node < switch < inner[0] for switch in switches):
+                return True
+            node = node.args[0]
+    return False
+
+
 def _replace(module: GraphModule, layer: _Layer, last: Node) -> bool:
     graph, fused = module.graph, torch.ops.anynpu._moe_experts.default
     sources = [term.of if isinstance(term, Transposed) else term for term in layer.arguments]
@@ -127,6 +139,8 @@ def _replace(module: GraphModule, layer: _Layer, last: Node) -> bool:
     if inner is None or not all(type(example(source)) is FakeTensor for source in sources[:6]):
         return False
     terms = Terms(module)
+    if _views_span_modes(terms, inner):
+        return False
     for node in inner:
         is_part = node is layer.permute or _result_of(node, 0) or _result_of(node, 1)
         if node in sources or not (

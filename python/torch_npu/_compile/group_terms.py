@@ -79,6 +79,7 @@ class Terms:
 
     def __init__(self, module: GraphModule, given: dict[Node, Any] | None = None) -> None:
         self._module = module
+        self._is_body = given is not None
         self._known = dict(given or {})
 
     def __call__(self, argument: Any) -> Any:
@@ -95,9 +96,11 @@ class Terms:
         if _swaps_last_axes(node):
             return transposed(self(node.args[0]))
         if node.op == "call_method" and node.target == "contiguous" and not node.kwargs:
-            term = self(node.args[0])
-            # Ascend cares how the left operand lies, and only a real call can check that.
-            return None if isinstance(term, Transposed) and example(node).dim() == 2 else term
+            term, value = self(node.args[0]), example(node)
+            # Outside a function's body, the copy or its source may be written to later. And Ascend
+            # cares how the left operand lies, which only a real call can check.
+            is_left = isinstance(term, Transposed) and value.dim() == 2
+            return term if self._is_body and not is_left else None
         if node.target is operator.getitem and isinstance(index := node.args[1], int):
             whole = self(node.args[0])
             return whole[index] if isinstance(whole, tuple) else None
