@@ -167,6 +167,7 @@ const Operator kAddQuantMatmulInPlace({
     .examples = kAddMatmulExample,
     .body = add_quant_matmul<true>,
     .chips = k950,
+    .base_formats = kAllFamilies,
 });
 
 const Operator kAddQuantMatmul({
@@ -175,6 +176,7 @@ const Operator kAddQuantMatmul({
     .examples = kAddMatmulExample,
     .body = add_quant_matmul<false>,
     .chips = k950,
+    .base_formats = kAllFamilies,
 });
 
 const Operator kAddQuantGmmInPlace({
@@ -185,6 +187,7 @@ const Operator kAddQuantGmmInPlace({
     .body = add_quant_gmm<true>,
     .chips = k950,
     .unsupported = "group_sizes",
+    .base_formats = kAllFamilies,
 });
 
 const Operator kAddQuantGmm({
@@ -194,6 +197,7 @@ const Operator kAddQuantGmm({
     .body = add_quant_gmm<false>,
     .chips = k950,
     .unsupported = "group_sizes",
+    .base_formats = kAllFamilies,
 });
 
 const Operator kDualLevelQuantMatmul({

@@ -149,6 +149,7 @@ const Operator kFfn({
                 "half(2, 16, 32), 'swiglu', expert_tokens_index=[n // 2, n]",
     .body = ffn,
     .hints = "inner_precise",
+    .base_formats = kAllFamilies,
 });
 
 }  // namespace anynpu::backend::matmul

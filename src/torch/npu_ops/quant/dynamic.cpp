@@ -83,6 +83,7 @@ const Operator kDynamicQuant({
                 "n]).int()\nhalf(n, 32), quant_mode='perchannel'\nhalf(n, 32), dst_type=290, "
                 "quant_mode='pertensor', dst_type_max=15.0",
     .body = dynamic_quant,
+    .base_formats = kAllFamilies,
 });
 
 const Operator kDynamicBlockQuant({
@@ -94,6 +95,7 @@ const Operator kDynamicBlockQuant({
     .body = dynamic_block_quant,
     .chips = kFromA2,
     .unsupported = "min_scale",
+    .base_formats = kAllFamilies,
 });
 
 }  // namespace anynpu::backend::quant

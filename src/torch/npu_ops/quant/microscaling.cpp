@@ -180,6 +180,7 @@ const Operator kDynamicMxQuant({
     .body = dynamic_mx_quant,
     .chips = k950,
     .unsupported = "dst_type_max max_low_bound",
+    .base_formats = kAllFamilies,
 });
 
 const Operator kMxQuantWithDualAxis({
@@ -191,6 +192,7 @@ const Operator kMxQuantWithDualAxis({
     .body = mx_with_dual_axis,
     .chips = k950,
     .unsupported = "dst_type_max",
+    .base_formats = kAllFamilies,
 });
 
 const Operator kBlockMxQuant({
@@ -202,6 +204,7 @@ const Operator kBlockMxQuant({
     .body = block_mx_quant,
     .chips = k950,
     .unsupported = "dst_type_max",
+    .base_formats = kAllFamilies,
 });
 
 const Operator kGroupedMxQuant({
@@ -214,6 +217,7 @@ const Operator kGroupedMxQuant({
     .body = grouped_mx_quant,
     .chips = k950,
     .unsupported = "dst_type_max",
+    .base_formats = kAllFamilies,
 });
 
 const Operator kDualLevelMxQuant({
@@ -226,6 +230,7 @@ const Operator kDualLevelMxQuant({
     .body = dual_level_mx_quant,
     .chips = k950,
     .unsupported = "smooth_scale",
+    .base_formats = kAllFamilies,
 });
 
 const Operator kRmsNormMxQuant({
@@ -236,6 +241,7 @@ const Operator kRmsNormMxQuant({
     .examples = "half(n, 64), half(64)",
     .body = rms_norm_mx_quant,
     .chips = k950,
+    .base_formats = kAllFamilies,
 });
 
 const Operator kAddRmsNormMxQuant({
@@ -245,6 +251,7 @@ const Operator kAddRmsNormMxQuant({
     .examples = "half(n, 64), half(n, 64), full(64), beta=full(64), dst_type=torch.float8_e4m3fn",
     .body = add_rms_norm_mx_quant,
     .chips = k950,
+    .base_formats = kAllFamilies,
 });
 
 const Operator kSwigluMxQuant({
@@ -259,6 +266,7 @@ const Operator kSwigluMxQuant({
     .body = swiglu_mx_quant,
     .chips = k950,
     .unsupported = "max_dtype_value",
+    .base_formats = kAllFamilies,
 });
 
 }  // namespace anynpu::backend::quant

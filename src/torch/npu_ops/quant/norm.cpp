@@ -154,6 +154,7 @@ const Operator kRmsNormQuant({
     .examples = "half(n, 32), half(32), half(32), (full(1) / 9).half(), int8(1)",
     .body = rms_norm_quant,
     .chips = kAllFamilies & ~k910A,
+    .base_formats = kAllFamilies,
 });
 
 const Operator kAddRmsNormQuant({
@@ -164,6 +165,7 @@ const Operator kAddRmsNormQuant({
     .summary = "Quantises `rms_norm(x1 + x2) + beta` once or twice, and also returns the sum.",
     .examples = "half(n, 32), half(n, 32), half(32), full(32) / 9, None",
     .body = add_rms_norm_quant,
+    .base_formats = kAllFamilies,
 });
 
 const Operator kAddRmsNormDynamicQuant({
@@ -177,6 +179,7 @@ const Operator kAddRmsNormDynamicQuant({
                 "smooth_scale1=half(32), smooth_scale2=half(32), output_mask=[True, True]",
     .body = add_rms_norm_dynamic_quant,
     .chips = kFromA2,
+    .base_formats = kAllFamilies,
 });
 
 }  // namespace anynpu::backend::quant

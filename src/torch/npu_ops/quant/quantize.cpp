@@ -170,6 +170,7 @@ const Operator kAntiQuant({
     .summary = "`(x + offset) * scale`, of int8, packed int4, float8, or HiFloat8 in uint8.",
     .examples = "int8(n, 32), full(32)",
     .body = anti_quant,
+    .base_formats = kAllFamilies,
 });
 
 const Operator kTransQuantParam({
@@ -178,6 +179,7 @@ const Operator kTransQuantParam({
     .summary = "An int64 that holds a scale's top 19 bits and a whole offset of 9 bits.",
     .examples = "full(1, 32)\nfull(1), full(32)",
     .body = trans_quant_param,
+    .base_formats = kAllFamilies,
 });
 
 const Operator kWeightToInt4({

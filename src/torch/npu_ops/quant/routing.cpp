@@ -42,6 +42,7 @@ const Operator kInitRoutingQuant({
                 "quant_mode=0",
     .body = init_routing_quant,
     .chips = kFromA2,
+    .base_formats = kAllFamilies,
 });
 
 }  // namespace anynpu::backend::quant

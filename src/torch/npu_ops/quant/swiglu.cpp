@@ -120,6 +120,7 @@ const Operator kDequantSwigluQuant({
     .examples = "half(n, 32), quant_mode=1\ndata(ints(9, n, 32)), weight_scale=full(2, 32), "
                 "group_index=tensor([n // 2, n // 2]), swiglu_mode=2",
     .body = dequant_swiglu_quant,
+    .base_formats = kAllFamilies,
 });
 
 }  // namespace anynpu::backend::quant
