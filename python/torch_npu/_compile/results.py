@@ -15,6 +15,7 @@ from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torch_npu import _C
+from torch_npu._compile import side_results
 from torch_npu._compile.graphs import results_of
 from torch_npu._fake import results as fake
 from torch_npu._patches import Patch
@@ -79,6 +80,19 @@ def _decompose_alike() -> None:
                 return NotImplemented
             if op in _GELUS and _C._gelu_is_tanh():
                 kwargs = {**kwargs, "approximate": "tanh"}
+        if side_results.counts_bit_places(op, kwargs):
+            with mode:  # Ascend has no arange of uint8, and the graph may run under its rules.
+                return op(*args, **kwargs | {"dtype": torch.int32}).to(torch.uint8)
+        if side_results.is_wanted_plain(op, args):
+            if fake.is_recording.get():
+                return NotImplemented
+            result = decompose_by_rows(mode, op, args, kwargs)
+            return (
+                side_results.record(mode, op, args, kwargs) if result is NotImplemented else result
+            )
+        return decompose_by_rows(mode, op, args, kwargs)
+
+    def decompose_by_rows(mode: Any, op: OpOverload, args: Any, kwargs: Any) -> Any:
         if not fake.gives_contiguous(op):
             return stock(mode, op, args, kwargs)
         if torch.Tag.pointwise not in op.tags and op in _decompositions_of(mode):
@@ -117,9 +131,13 @@ def _is_permuted(value: object) -> bool:
 def _writes_only_self(op: OpOverload) -> bool:
     """And has a functional form whose result is contiguous."""
     name = op._schema.name.removeprefix("aten::")
-    packet = getattr(aten, name[:-1], None) if op.namespace == "aten" and name[-1] == "_" else None
-    form = getattr(packet, op._overloadname, None)
-    return fake.gives_contiguous(form) and torch.Tag.inplace_view not in op.tags
+    if op.namespace != "aten" or name[-1] != "_" or torch.Tag.inplace_view in op.tags:
+        return False
+    # The form's overload may have another name: pow_.Tensor becomes pow.Tensor_Tensor.
+    packet = getattr(aten, f"{name}functional", None) or getattr(aten, name[:-1], None)
+    return packet is not None and any(
+        fake.gives_contiguous(getattr(packet, overload)) for overload in packet.overloads()
+    )
 
 
 def _write_through_permutations() -> None:
@@ -128,17 +146,25 @@ def _write_through_permutations() -> None:
 
     @functools.wraps(stock)
     def dispatch(self: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        target = args[0] if args else None
-        if not (
-            isinstance(target, FunctionalTensor)
-            and isinstance(func, OpOverload)
-            and _writes_only_self(func)
-            and _is_permuted(target)
-        ):
+        if not (args and isinstance(func, OpOverload) and _writes_only_self(func)):
+            return stock(self, func, types, args, kwargs)
+        is_list = isinstance(args[0], list | tuple)
+        targets = args[0] if is_list else args[:1]
+        permuted = [
+            i
+            for i, target in enumerate(targets)
+            if isinstance(target, FunctionalTensor) and _is_permuted(target)
+        ]
+        if not permuted:
             return stock(self, func, types, args, kwargs)
         with self:
-            rows = aten.clone.default(target, memory_format=torch.contiguous_format)
-            return aten.copy_.default(target, func(rows, *args[1:], **(kwargs or {})))
+            rows = list(targets)
+            for i in permuted:
+                rows[i] = aten.clone.default(rows[i], memory_format=torch.contiguous_format)
+            result = func(rows if is_list else rows[0], *args[1:], **(kwargs or {}))
+            for i in permuted:
+                aten.copy_.default(targets[i], rows[i])
+        return None if result is None else args[0]
 
     Patch("Functionalization assumes that an operator's result has the strides of its input.").set(
         FunctionalTensorMode, __torch_dispatch__=dispatch

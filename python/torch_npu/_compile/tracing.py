@@ -13,6 +13,7 @@ from torch._dynamo.variables.ctx_manager import AutocastModeVariable
 from torch_npu import npu
 from torch_npu._compile import (
     chip_rules,
+    control_flow,
     formats,
     options,
     quantiles,
@@ -47,6 +48,7 @@ def install() -> None:
     _trace_streams()
     _trace_autocast()
     chip_rules.install()
+    control_flow.install()
     formats.install()
     options.handle_shapes()
     quantiles.install()

@@ -112,7 +112,8 @@ def _side_result(op: OpOverload, args: Sequence[Any], plain: Tensor) -> Tensor:
 _stock_dispatch = FakeTensorMode.dispatch
 # Inductor's pooling is defined by a call of ATen's, whose plain indices it reads.
 INDUCTORS_POOL = "prims::_low_memory_max_pool_with_offsets"
-_in_inductors_pool = contextvars.ContextVar("in_inductors_pool", default=False)
+# Whether a tracer is recording the call, which will then run outside `_with_pytorch_results`.
+is_recording = contextvars.ContextVar("is_recording", default=False)
 
 
 def _dispatch(
@@ -130,13 +131,12 @@ def _dispatch(
         args = by_rows(tuple(args))  # It transposes what flip gives.
     call = functools.partial(_stock_dispatch, self, func, types, args, kwargs or {})
     if on_npu and getattr(func, "_name", None) == INDUCTORS_POOL:
-        context = contextvars.copy_context()
-        context.run(_in_inductors_pool.set, True)
-        return context.run(_C._with_pytorch_results, call)
+        return _C._with_pytorch_results(call)
     result: Any = call()
     if result is NotImplemented:
         return result
-    if on_npu and gives_ascends_form(func, args) and not _in_inductors_pool.get():
+    is_seen = on_npu and (is_recording.get() or not _C._in_pytorch_results())
+    if is_seen and gives_ascends_form(func, args):
         with self:
             result = result[0], _side_result(func, args, result[1])
     return by_rows(result) if gives_contiguous(func) else result
