@@ -52,7 +52,8 @@ def test_the_commands_run(page, tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_what_a_page_names_exists(page):
     text = page.read_text()
-    for target in re.findall(r"(?<!\[)\]\((?!\w+:)([^)#]+)", text):
+    prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+    for target in re.findall(r"(?<!\[)\]\((?!\w+:)([^)#]+)", prose):
         assert (page.parent / target).exists(), target
     folders = "benchmarks|docs|examples|include|python|src|tests|tools"
     for path in re.findall(rf"[` ]((?:{folders})/[\w./-]*\w)[` ]", text):

@@ -8,7 +8,8 @@ from torch.testing import assert_close
 
 def test_graphed_modules_train_as_on_the_cpu():
     reference = nn.Sequential(
-        nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8)), nn.Sequential(nn.GELU(), nn.Linear(8, 2))
+        nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8)),
+        nn.Sequential(nn.GELU("tanh"), nn.Linear(8, 2)),
     )
     model = copy.deepcopy(reference).npu()
     samples = (torch.ones(5, 4).npu(),), (torch.ones(5, 8).npu().requires_grad_(),)

@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch._dynamo.utils import counters
 
 import torch_npu
 from anynpu.ops import moe_experts
@@ -184,10 +183,14 @@ def ascend_layer(x, ids, probs, gate_up, down, product=Linear.apply, change=""):
     return y + hidden.mean() if change == "hidden is used" else y
 
 
-def fused_layers(run):
-    torch.compiler.reset()
-    counters.clear()
-    return run(), counters["inductor"]["anynpu_moe_experts"]
+@pytest.fixture
+def fused_layers(caplog):
+    def count(run):
+        torch.compiler.reset()
+        with caplog.at_level("INFO", "anynpu"):
+            return run(), sum(one.name == "anynpu" for one in caplog.records)
+
+    return count
 
 
 def compile_passes(layer):
@@ -201,7 +204,7 @@ def compile_passes(layer):
     return torch.compile(layer, backend=backend, fullgraph=True)
 
 
-def test_the_compiler_fuses_both_passes():
+def test_the_compiler_fuses_both_passes(fused_layers):
     inputs = make(dtype=torch.float16)
     compiled = torch.compile(ascend_layer, fullgraph=True)
     actual, count = fused_layers(lambda: both_passes(compiled, inputs, "npu"))
@@ -222,7 +225,7 @@ def test_the_compiler_fuses_both_passes():
         ({"product": Halved.apply}, False),
     ],
 )
-def test_near_misses_keep_their_values(options, fuses):
+def test_near_misses_keep_their_values(options, fuses, fused_layers):
     def layer(*inputs):
         return ascend_layer(*inputs, **options)
 
@@ -232,7 +235,7 @@ def test_near_misses_keep_their_values(options, fuses):
     assert max(errors(actual, both_passes(layer, inputs, "npu"))) < 1e-5
 
 
-def test_bare_products_are_fused_only_without_gradients():
+def test_bare_products_are_fused_only_without_gradients(fused_layers):
     inputs = [t.npu() for t in make()]
     compiled = compile_passes(lambda *given: ascend_layer(*given, product=grouped))
     y, count = fused_layers(lambda: compiled(*inputs))

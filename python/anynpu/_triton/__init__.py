@@ -10,6 +10,9 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+# Its import loads these modules, so it must not start in the middle of one.
+import triton  # noqa: F401
+
 _ADDED = ("triton.language.extra.cann", "triton.runtime.libentry")
 
 

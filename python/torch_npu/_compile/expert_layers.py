@@ -4,11 +4,11 @@ This works on Dynamo's graph, in which an `autograd.Function` still has both its
 each call as written has met its operator's checks.
 """
 
+import logging
 import operator
 from typing import Any, NamedTuple
 
 import torch
-from torch._dynamo.utils import counters
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -40,7 +40,7 @@ def fuse(gm: GraphModule) -> None:
         for node in list(module.graph.nodes):
             layer = _match(module, node)
             if layer is not None and _replace(module, layer, node):
-                counters["inductor"]["anynpu_moe_experts"] += 1
+                logging.getLogger("anynpu").info("Fused the layer of experts that gives %s", node)
                 module.recompile()
 
 
