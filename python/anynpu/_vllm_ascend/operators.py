@@ -220,7 +220,9 @@ def sgmv_shrink(x: Tensor, weight: Tensor, indices: Tensor, lengths: Tensor, *ot
 
 
 @_stand_in(f"({_SEQUENCES}, int slice_offset, int slice_size) -> Tensor")
-def sgmv_expand(x: Tensor, weight: Tensor, indices: Tensor, lengths: Tensor, *others: Any) -> Tensor:
+def sgmv_expand(
+    x: Tensor, weight: Tensor, indices: Tensor, lengths: Tensor, *others: Any
+) -> Tensor:
     return bgmv_expand(x, weight, _for_each_row(indices, lengths, x), *others)
 
 
