@@ -11,6 +11,10 @@ import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+# Before the imports that read them: the default chip has no float8, and Liger tunes for minutes.
+os.environ.setdefault("ANYNPU_WAIVE", "cast-dtype,quant-dtype,quant-form")
+os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "0")
+
 import peer
 import torch
 from qwen3_moe import Fused, Plain
@@ -178,8 +182,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="*", help="by default all")
     chosen = parser.parse_args().shapes
-    os.environ.setdefault("ANYNPU_CHIP", "950")  # For float8.
-    os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "0")  # Its tuning takes minutes.
     device = peer.engine_device()
     with peer.Process() as native:
         for name, shape in (GPU_SHAPES if device == "cuda" else HOST_SHAPES).items():

@@ -2,6 +2,8 @@
 
 #include <torch/library.h>
 
+#include <utility>
+
 // PyTorch and its libraries assume that every accelerator has CUDA's kernels. These supply what
 // the CPU lacks, as compositions of other npu operators.
 namespace anynpu::backend {
@@ -15,7 +17,7 @@ void register_host_zeros(torch::Library& aten);
 
 template <class Function>
 void register_on_npu(torch::Library& aten, const char* name, Function function) {
-  aten.impl(name, torch::dispatch(c10::DispatchKey::PrivateUse1, function));
+  aten.impl(name, torch::dispatch(c10::DispatchKey::PrivateUse1, std::move(function)));
 }
 
 }  // namespace anynpu::backend
