@@ -165,12 +165,13 @@ def test_integer_and_bool_calls():
 
 
 @pytest.mark.filterwarnings("ignore:.*fall back")
-def test_a_librarys_cpu_operator_gets_float32_under_autocast():
+def test_a_librarys_cpu_operator_gets_float32_under_autocast(request):
     def suppress(boxes):
         assert boxes.dtype == torch.float32
         return boxes.sum(1).argsort(), boxes * 2
 
     library = torch.library.Library("anynpu_vision", "DEF")
+    request.addfinalizer(library._destroy)  # Collecting it would leave a name that breaks Inductor.
     library.define("nms(Tensor boxes) -> (Tensor, Tensor)")
     for key in "CPU", "AutocastCPU":
         library.impl("nms", suppress, key)

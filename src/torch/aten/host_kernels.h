@@ -2,8 +2,6 @@
 
 #include <torch/library.h>
 
-#include <utility>
-
 // PyTorch and its libraries assume that every accelerator has CUDA's kernels. These supply what
 // the CPU lacks, as compositions of other npu operators.
 namespace anynpu::backend {
@@ -16,8 +14,9 @@ void register_host_batch_norm(torch::Library& aten);
 void register_host_zeros(torch::Library& aten);
 
 template <class Function>
+// NOLINTNEXTLINE(performance-unnecessary-value-param): once for each operator, at start-up.
 void register_on_npu(torch::Library& aten, const char* name, Function function) {
-  aten.impl(name, torch::dispatch(c10::DispatchKey::PrivateUse1, std::move(function)));
+  aten.impl(name, torch::dispatch(c10::DispatchKey::PrivateUse1, function));
 }
 
 }  // namespace anynpu::backend

@@ -374,9 +374,9 @@ Tensors fusion_attention_formula(const Saved& s) {
     return name == "dy" ? s.grad() : s[name == "scale_value" ? "scale" : name];
   };
   Tensors grads;
-  // NOLINTNEXTLINE(readability-redundant-parentheses): it sees some round template arguments.
-  const Operator& backward = s.given("dropout_mask") ? kMaskedGrad : kGrad;
-  for (const c10::IValue& grad : backward.by_name(value_of)) {
+  for (const c10::IValue& grad :
+       // NOLINTNEXTLINE(readability-redundant-parentheses): it sees some round template arguments.
+       (s.given("dropout_mask") ? kMaskedGrad : kGrad).by_name(value_of)) {
     grads.push_back(Arguments::tensor_in(grad));
   }
   return grads;
