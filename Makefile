@@ -50,9 +50,11 @@ test-training:
 	$(new_environment) && pip install --quiet "$(TORCH)" -r tools/clients/training.txt && \
 	    pip install --quiet . && python -m pytest tests/clients/training $(PYTEST_ARGS)
 
+# The newest release's graphs need a newer torch than the one that it is installed with.
+test-vllm-newest: only := -k "qwen3 and eager"
 test-vllm-stable test-vllm-newest: test-vllm-%:
 	$(new_environment) && PIP_QUIET=1 tools/clients/install-vllm.sh $* && \
-	    python -m pytest tests/clients/serving $(PYTEST_ARGS)
+	    python -m pytest tests/clients/serving $(only) $(PYTEST_ARGS)
 
 bench: build
 	$(python) benchmarks/moe.py
