@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from torch_npu._compile.graphs import tensors_in
+from torch_npu._compile.graphs import storages_in, tensors_in
 from torch_npu._compile.group_terms import (
     Differentiable,
     Product,
@@ -84,8 +84,7 @@ def _match(module: GraphModule, node: Node) -> _Layer | None:
 
 
 def _storages(nodes: Any) -> set[StorageWeakRef]:
-    values = torch.fx.map_arg(nodes, example)
-    return {StorageWeakRef(one.untyped_storage()) for one in tensors_in(values)}
+    return storages_in(torch.fx.map_arg(nodes, example))
 
 
 def _may_disturb(node: Node, read: set[StorageWeakRef]) -> bool:

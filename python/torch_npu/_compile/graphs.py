@@ -41,6 +41,10 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
+def storages_in(value: Any) -> set[StorageWeakRef]:
+    return {StorageWeakRef(one.untyped_storage()) for one in tensors_in(value)}
+
+
 def devices_of(gm: GraphModule) -> set[torch.device]:
     return {tensor.device for node in all_nodes(gm) for tensor in tensors_in(value_of(node))}
 
@@ -77,15 +81,12 @@ def waits_for_values(gm: GraphModule) -> bool:
 def written_arguments(gm: GraphModule) -> set[int]:
     """The positions of the arguments that the graph writes to."""
 
-    def storages(argument: Any) -> set[StorageWeakRef]:
-        return {StorageWeakRef(one.untyped_storage()) for one in tensors_in(value_of(argument))}
-
     written: set[StorageWeakRef] = set()
     for node in gm.graph.nodes:
         if isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
             arguments = by_name(node.target, node.args, node.kwargs)
             for argument in node.target._schema.arguments:
                 if argument.alias_info is not None and argument.alias_info.is_write:
-                    written |= storages(arguments[argument.name])
+                    written |= storages_in(value_of(arguments[argument.name]))
     placeholders = gm.graph.find_nodes(op="placeholder")
-    return {i for i, node in enumerate(placeholders) if storages(node) & written}
+    return {i for i, node in enumerate(placeholders) if storages_in(value_of(node)) & written}

@@ -152,9 +152,8 @@ class Terms:
         grads = self._body(backward, (_GRADIENT, *saved)) or ()
         flows = [pair for pair in zip(arguments, grads, strict=False) if pair[1] is not None]
         is_right = all(grad in expected.get(argument, ()) for argument, grad in flows)
-        if not is_right or [argument == x for argument, _ in flows].count(True) != 1:
-            return None
-        if len(flows) != 2:
+        # One gradient for x and one for the weight.
+        if not is_right or sorted(argument == x for argument, _ in flows) != [False, True]:
             return None
         whole = Differentiable(product)
         return (whole,) if isinstance(results, tuple) else whole
