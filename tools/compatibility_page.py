@@ -98,11 +98,18 @@ def family_of(name: str) -> tuple[str, str | None]:
     return f"Operators: {TITLES.get(family, family)}", None
 
 
+@functools.cache
+def upstream_names() -> dict[str, str]:
+    """Each with the reason why it stays missing, if its line gives one."""
+    lines = (ROOT / "tools/upstream_names.txt").read_text().splitlines()
+    return {name: reason.strip() for name, _, reason in (line.partition(" ") for line in lines)}
+
+
 def survey() -> dict[tuple[str, str | None], dict[str, list[str]]]:
     """The names in each state, by family."""
     tested = tested_objects()
     families: dict[tuple[str, str | None], dict[str, list[str]]] = {}
-    for full in (ROOT / "tools/upstream_names.txt").read_text().split():
+    for full in upstream_names():
         found, name = look_up(full), full.removeprefix("torch_npu.")
         if found is None:
             state = MISSING
@@ -136,6 +143,13 @@ def print_family(title: str, page: str | None, names: dict[str, list[str]]) -> N
         rows = textwrap.wrap(" ".join(listed_once(names[state])), WIDTH, break_long_words=False)
         for number, row in enumerate(rows):
             print(f"| {'' if number else state} | {', '.join(map(cell, row.split()))} |")
+    by_reason: dict[str, list[str]] = {}
+    for name in names[MISSING]:
+        if reason := upstream_names()[f"torch_npu.{name}"]:
+            by_reason.setdefault(reason, []).append(name)
+    for reason, missing in by_reason.items():
+        note = f"{', '.join(map(cell, missing))}: {reason}"
+        print(f"\n{textwrap.fill(note, 110, break_on_hyphens=False)}")
 
 
 def main() -> None:

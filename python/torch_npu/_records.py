@@ -28,6 +28,7 @@ class Record:
     summed_results: int
     seeded_form: str
     format_form: str
+    deprecated: str | None
 
     @property
     def op(self) -> OpOverload:

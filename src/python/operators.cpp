@@ -27,7 +27,8 @@ py::dict described(const backend::Operator& op) {
       "hints"_a = split(record.hints, ' '), "differentiable"_a = split(record.gradient.inputs, ' '),
       "differentiable_results"_a = split(record.gradient.results, ' '),
       "scheme"_a = record.sharding.scheme, "summed_results"_a = record.sharding.summed_results,
-      "seeded_form"_a = record.seeded_form, "format_form"_a = record.format_form);
+      "seeded_form"_a = record.seeded_form, "format_form"_a = record.format_form,
+      "deprecated"_a = record.deprecated);
 }
 
 c10::SymInt make_unknown(const at::Tensor& like, bool is_size) {

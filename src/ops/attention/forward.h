@@ -6,13 +6,15 @@
 
 #include "ops/core/dtype.h"
 #include "runtime/export.h"
-#include "runtime/stream.h"
 
 namespace anynpu::ops {
 
 // softmax(scale * query @ key^T) @ value, with each row's maximum score and its sum of
 // exp(score - maximum), in one pass. A row whose scores are all -inf gets zeros, -FLT_MAX and
 // FLT_MAX. Rows outside the segments are not written.
+//
+// The CUDA form is for Hopper. It takes 16-bit heads of up to 256 elements, whose sizes, strides
+// and addresses are positive multiples of 16 bytes.
 struct AttentionForward {
   static constexpr std::string_view kName = "AttentionForward";
   static constexpr int kMaxSegments = 96;  // They travel among a CUDA kernel's parameters.
@@ -62,15 +64,5 @@ struct AttentionForward {
 };
 
 ANYNPU_API void run_on_host(const AttentionForward& forward);
-
-// Whether the stream's GPU runs the CUDA form. That takes 16-bit heads of up to 256 elements, whose
-// sizes, strides and addresses are positive multiples of 16 bytes.
-ANYNPU_API bool has_cuda_attention(Stream& stream);
-
-// How that question reaches the CUDA library. It is answered at once, and launches nothing.
-struct AttentionProbe {
-  static constexpr std::string_view kName = "AttentionProbe";
-  bool* answer;
-};
 
 }  // namespace anynpu::ops

@@ -26,10 +26,17 @@ __global__ void set_counter(int32_t* counter, int32_t value) {
   *counter = value;
 }
 
+void answer(const InstructionsProbe& question, cudaStream_t /*stream*/) {
+  using enum Instructions;
+  constexpr Instructions kWithWgmma = ANYNPU_HAS_CUTLASS ? kHopperWithCutlass : kHopper;
+  *question.answer = probed().maxThreadsPerBlock == kBoundWithWgmma ? kWithWgmma : kAmpere;
+}
+
+ANYNPU_CUDA_KERNEL(InstructionsProbe, answer);
+
 }  // namespace
 
 bool runs_sm90() { return probed().ptxVersion >= 90; }
-bool runs_wgmma() { return probed().maxThreadsPerBlock == kBoundWithWgmma; }
 
 int device_attribute(cudaDeviceAttr attribute) {
   int device = 0, value = 0;

@@ -5,7 +5,7 @@
 #include "ops/core/kernel.cuh"
 
 // Hopper's asynchronous matrix products exist only on sm_90a: guard a kernel's body with this, and
-// ask runs_wgmma() first.
+// ask instructions_of() first.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define ANYNPU_HAS_WGMMA 1
 #else
@@ -28,8 +28,6 @@ constexpr bool aligned_to(uintptr_t bytes, Values... values) {
 
 // Whether the current GPU runs the code that was compiled with Hopper's instructions.
 bool runs_sm90();
-// Likewise with ANYNPU_HAS_WGMMA.
-bool runs_wgmma();
 
 // Of the current GPU.
 int device_attribute(cudaDeviceAttr attribute);

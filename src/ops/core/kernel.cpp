@@ -26,6 +26,15 @@ CudaLauncher find_cuda_kernel(std::string_view name) {
   return found->second;
 }
 
+Instructions instructions_of(Stream& stream) {
+  Instructions answer = Instructions::kHost;
+  if (stream.as_host() != nullptr) return answer;
+  static const CudaLauncher ask = find_cuda_kernel(InstructionsProbe::kName);
+  const InstructionsProbe probe{&answer};
+  ask(&probe, InstructionsProbe::kName, stream);
+  return answer;
+}
+
 void finish_cuda_launch(Stream& stream) { synchronize_if_blocking(stream); }
 
 }  // namespace anynpu::ops

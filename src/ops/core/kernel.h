@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string_view>
 #include <type_traits>
 
@@ -26,15 +27,31 @@ ANYNPU_API CudaLauncher find_cuda_kernel(std::string_view name);
 // Ends a CUDA launch: waits for it under ASCEND_LAUNCH_BLOCKING.
 ANYNPU_API void finish_cuda_launch(Stream& stream);
 
+// Also for a kernel that has no host form.
+template <class K>
+void launch_on_gpu(const K& kernel, std::string_view op, Stream& stream) {
+  static const CudaLauncher launcher = find_cuda_kernel(K::kName);
+  launcher(&kernel, op, stream);
+  finish_cuda_launch(stream);
+}
+
 template <Kernel K>
 void launch_kernel(const K& kernel, std::string_view op, Stream& stream) {
   if (HostStream* host = stream.as_host()) {
     host->launch(op, [kernel] { run_on_host(kernel); });
   } else {
-    static const CudaLauncher launcher = find_cuda_kernel(K::kName);
-    launcher(&kernel, op, stream);
-    finish_cuda_launch(stream);
+    launch_on_gpu(kernel, op, stream);
   }
 }
+
+// What a stream can run in this build. A later kind of GPU also runs an earlier one's kernels.
+enum class Instructions : uint8_t { kHost, kAmpere, kHopper, kHopperWithCutlass };
+ANYNPU_API Instructions instructions_of(Stream& stream);
+
+// How that question reaches the CUDA library. It is answered at once, and launches nothing.
+struct InstructionsProbe {
+  static constexpr std::string_view kName = "InstructionsProbe";
+  Instructions* answer;
+};
 
 }  // namespace anynpu::ops

@@ -3,11 +3,11 @@
 #include <cstdint>
 #include <string_view>
 
-#include "ops/core/call.h"
 #include "ops/core/dispatch.h"
 
-// Matrix products for groups of rows, on Hopper. The groups' sizes are read on the device, and each
-// result is summed in one fixed order. Every row of every matrix starts at a multiple of 16 bytes.
+// Matrix products for groups of rows, on Hopper with CUTLASS. The groups' sizes are read on the
+// device, and each result is summed in one fixed order. Every row of every matrix starts at a
+// multiple of 16 bytes.
 namespace anynpu::ops {
 
 // Row i is at `data + stride * picked[i]`, or without `picked` at `data + stride * i`.
@@ -65,7 +65,7 @@ struct GroupedMatmul {
   const float* probs = nullptr;
   float* dots = nullptr;
 
-  int32_t* counter = nullptr;
+  int32_t* counter = nullptr;  // One word of scratch memory.
 };
 
 // y[group] = left^T @ right over the group's rows: the gradient of a weight. One of the two may be
@@ -81,20 +81,7 @@ struct GroupedOuterProduct {
   int32_t right_width = 0;
   void* y = nullptr;
 
-  int32_t* counter = nullptr;
-};
-
-// Whether the stream is on a GPU that runs them, in a build that had CUTLASS.
-ANYNPU_API bool has_grouped_kernels(Stream& stream);
-
-// These supply the counter.
-ANYNPU_API void launch_product(Call& call, Stream& stream, GroupedMatmul product);
-ANYNPU_API void launch_product(Call& call, Stream& stream, GroupedOuterProduct product);
-
-struct GroupedKernelsProbe {
-  static constexpr std::string_view kName = "GroupedKernelsProbe";
-
-  bool* answer = nullptr;
+  int32_t* counter = nullptr;  // One word of scratch memory.
 };
 
 }  // namespace anynpu::ops

@@ -14,9 +14,8 @@ void register_host_batch_norm(torch::Library& aten);
 void register_host_zeros(torch::Library& aten);
 
 template <class Function>
-// NOLINTNEXTLINE(performance-unnecessary-value-param): once for each operator, at start-up.
 void register_on_npu(torch::Library& aten, const char* name, Function function) {
-  aten.impl(name, torch::dispatch(c10::DispatchKey::PrivateUse1, function));
+  aten.impl(name, torch::dispatch(c10::DispatchKey::PrivateUse1, std::move(function)));
 }
 
 }  // namespace anynpu::backend

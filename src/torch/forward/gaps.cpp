@@ -57,8 +57,8 @@ at::Tensor whole_dot(Gap::Arguments given) {
 }
 
 at::Tensor whole_addmv(Gap::Arguments given) {
-  const at::Tensor sums = sums_of_products(given[1].toTensor(), 2, given[2].toTensor());
-  if (!sums.defined()) return sums;  // NOLINT(performance-no-automatic-move)
+  at::Tensor sums = sums_of_products(given[1].toTensor(), 2, given[2].toTensor());
+  if (!sums.defined()) return sums;
   return sums.mul_(given[4].toScalar().toLong())
       .add_(given[0].toTensor(), given[3].toScalar().toLong());
 }

@@ -82,10 +82,7 @@ void launch(const AttentionForward& attention, cudaStream_t stream) {
   launch_typed<BFloat16>(attention, stream);
 }
 
-void answer(const AttentionProbe& probe, cudaStream_t /*stream*/) { *probe.answer = runs_wgmma(); }
-
 ANYNPU_CUDA_KERNEL(AttentionForward, launch);
-ANYNPU_CUDA_KERNEL(AttentionProbe, answer);
 
 }  // namespace
 }  // namespace anynpu::ops::attention

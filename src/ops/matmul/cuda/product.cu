@@ -1,20 +1,9 @@
-#include "ops/core/grid.cuh"
-#include "ops/matmul/product.h"
-
 #if ANYNPU_HAS_CUTLASS
+
 #include "ops/matmul/cuda/launch.cuh"
-#endif
 
 namespace anynpu::ops::product {
 namespace {
-
-void answer(const GroupedKernelsProbe& probe, cudaStream_t /*stream*/) {
-  *probe.answer = ANYNPU_HAS_CUTLASS && runs_wgmma();
-}
-
-ANYNPU_CUDA_KERNEL(GroupedKernelsProbe, answer);
-
-#if ANYNPU_HAS_CUTLASS
 
 template <class Product>
 void launch_halves(const Product& product, bool together, cudaStream_t stream) {
@@ -42,7 +31,7 @@ void launch_outer(const GroupedOuterProduct& product, cudaStream_t stream) {
 ANYNPU_CUDA_KERNEL(GroupedMatmul, launch_matmul);
 ANYNPU_CUDA_KERNEL(GroupedOuterProduct, launch_outer);
 
-#endif
-
 }  // namespace
 }  // namespace anynpu::ops::product
+
+#endif

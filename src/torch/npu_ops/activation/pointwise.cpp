@@ -128,6 +128,7 @@ const Operator kSilu({
     .examples = "half(n, 32)",
     .body = silu,
     .form = Form::kComposite,
+    .deprecated = "torch.nn.functional.silu",
 });
 
 const Operator kSiluInPlace({

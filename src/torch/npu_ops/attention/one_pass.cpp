@@ -120,7 +120,7 @@ bool takes(const Problem& problem, std::span<const Tile> tiles) {
   Stream& stream = stream_of(problem);
   return stream.as_host() != nullptr ||
          (query.element_size() == 2 && size <= kMaxGpuHeadSize && !problem.hidden.defined() &&
-          ops::has_cuda_attention(stream));
+          ops::instructions_of(stream) >= ops::Instructions::kHopper);
 }
 
 Result forward(const Problem& problem, std::span<const Tile> tiles) {

@@ -49,7 +49,7 @@ void kv_rmsnorm_rope_cache(Op& op, In kv, In gamma, In cos, In sin, In index, In
                   {"Norm", "PA", "PA_BNSD", "PA_NZ", "PA_BLK_BNSD", "PA_BLK_NZ"});
   const bool tiled = mode.ends_with("NZ"), paged = mode != "Norm",
              quantized = k_rope_scale.present() || c_kv_scale.present();
-  const bool is_950 = settings().chip.family == k950;
+  const bool is_950 = ops::chip_is(k950);
   op.check(is_950 || k_rope_scale.present() == c_kv_scale.present(),
            "k_rope_scale and c_kv_scale must be given together");
   op.check_tensor(kv, kHalves);

@@ -2,8 +2,8 @@
 
 #include <ATen/ops/arange.h>
 
+#include "ops/core/limits.h"
 #include "ops/quant/dynamic_quant.h"
-#include "runtime/settings.h"
 #include "torch/npu_ops/collective/routes.h"
 #include "torch/npu_ops/core/record.h"
 
@@ -23,7 +23,7 @@ struct Encoding {
   Encoding(Op& op, In x, const Placement& p, bool is_v2)
       : mode(op.arguments()["quant_mode"].toInt()), scales(op.tensor("scales")), dtype(x.dtype) {
     const MaybeInt named = op.arguments()["y_dtype"].toOptional<int64_t>();
-    const bool on_950 = is_v2 && (settings().chip.family & k950) != 0;
+    const bool on_950 = is_v2 && ops::chip_is(k950);
     op.unsupported("quant_mode", mode != 0 && mode != kPerTokenMode && !(on_950 && mode == kMxMode),
                    on_950 ? "unless it is 0, 2 or 4" : "unless it is 0 or 2");
     if (x.dtype == kInt32) {

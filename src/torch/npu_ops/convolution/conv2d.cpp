@@ -44,6 +44,7 @@ const Operator kConv2d({
     .examples = "full(n, 4, 5, 5), full(6, 2, 3, 3), full(6), [1, 2], [1, 0], [1, 1], 2",
     .body = plain_conv2d,
     .form = Form::kComposite,
+    .deprecated = "torch.nn.functional.conv2d",
 });
 
 }  // namespace anynpu::backend::convolution

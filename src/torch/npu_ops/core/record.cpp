@@ -3,6 +3,7 @@
 #include <torch/library.h>
 
 #include <algorithm>
+#include <atomic>
 #include <map>
 #include <utility>
 
@@ -29,10 +30,18 @@ class Runner final : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& /*op*/, c10::DispatchKeySet /*keys*/,
                   torch::jit::Stack* stack) {
+    if (binding_.record.deprecated != nullptr && !traces_ && !warned_.test_and_set()) warn();
     Op::run(binding_, traces_, *stack);
   }
 
  private:
+  void warn() const {
+    const std::string_view instead = binding_.record.deprecated;
+    TORCH_WARN(binding_.name, " is deprecated and will be removed in future version.",
+               instead.empty() ? "" : concat(" Use ", instead, " instead."));
+  }
+
+  std::atomic_flag warned_;
   const Binding& binding_;
   bool traces_;
 };

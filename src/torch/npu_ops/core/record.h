@@ -87,6 +87,8 @@ struct Record {
   // For an operator that sets a format, which fake tensors lack: a form in _compile/formats.py.
   std::string_view format_form;
   Families base_formats = 0;  // The chips on which it refuses tensors in an internal format.
+  // If upstream has deprecated it: what to use instead, or "". Its first call warns.
+  const char* deprecated = nullptr;
 };
 
 // Define one at namespace scope in the folder of its family.

@@ -141,6 +141,7 @@ const Operator kMlaPrologV2({
     .body = prolog_v2,
     .chips = kA2 | kA3,
     .writes = "kv_cache kr_cache",
+    .deprecated = "npu_mla_prolog_v3",
 });
 
 const Operator kMlaPrologV3({

@@ -108,8 +108,8 @@ void Coded::limit_layout(Op& op) const {
 // As [..., blocks down, blocks across].
 Tensor Coded::block_scales() const {
   if (!is_mx_) return read_scale(*scale_).scale;
-  const Tensor bytes = as_bytes(*scale_);
-  if (!is_paired_) return bytes;  // NOLINT(performance-no-automatic-move)
+  Tensor bytes = as_bytes(*scale_);
+  if (!is_paired_) return bytes;
   return side_ == Side::kLeft ? bytes.flatten(-2) : bytes.mT().flatten(-3, -2);
 }
 

@@ -14,6 +14,10 @@ bool is_row_width(int64_t width, int64_t element_bytes) {
   return width > 0 && width <= kMaxGpuWidth && width * element_bytes % kRowAlignment == 0;
 }
 
+bool has_grouped_kernels(const TorchCall& call) {
+  return ops::instructions_of(call.stream()) == ops::Instructions::kHopperWithCutlass;
+}
+
 int64_t byte_stride(const Tensor& tensor, int64_t axis) {
   return tensor.stride(axis) * tensor.element_size();
 }
@@ -34,6 +38,12 @@ ops::RowGroups row_groups(TorchCall& call, const Tensor& ends, int64_t rows) {
           static_cast<int32_t>(rows)};
 }
 
+template <class Product>
+void launch_with_counter(TorchCall& call, Product product) {
+  product.counter = call.scratch<int32_t>(1);
+  ops::launch_on_gpu(product, call.name(), call.stream());
+}
+
 }  // namespace
 
 bool fits_gpu_product(const TorchCall& call, int64_t rows, const Tensor& weight) {
@@ -43,14 +53,13 @@ bool fits_gpu_product(const TorchCall& call, int64_t rows, const Tensor& weight)
           dtype == at::kFloat8_e4m3fn) &&
          rows > 0 && rows <= kMaxGpuRows && weight.size(0) > 0 &&
          is_row_width(weight.size(1), bytes) && is_row_width(weight.size(2), bytes) &&
-         ops::has_grouped_kernels(call.stream());
+         has_grouped_kernels(call);
 }
 
 bool fits_gpu_outer_product(const TorchCall& call, c10::ScalarType dtype, int64_t rows,
                             int64_t left_width, int64_t right_width) {
   return (dtype == at::kHalf || dtype == at::kBFloat16) && rows > 0 && rows <= kMaxGpuRows &&
-         is_row_width(left_width, 2) && is_row_width(right_width, 2) &&
-         ops::has_grouped_kernels(call.stream());
+         is_row_width(left_width, 2) && is_row_width(right_width, 2) && has_grouped_kernels(call);
 }
 
 Tensor with_aligned_rows(const Tensor& matrix) {
@@ -87,7 +96,7 @@ void gpu_product(TorchCall& call, const Rows& x, const Tensor& weight, const Ten
   product.weight_stride = byte_stride(lying, 1);
   product.group_stride = byte_stride(lying, 0);
   product.y = held(call, y);
-  ops::launch_product(call, call.stream(), product);
+  launch_with_counter(call, product);
 }
 
 void gpu_outer_product(TorchCall& call, const Rows& left, const Rows& right, const Tensor& ends,
@@ -95,15 +104,14 @@ void gpu_outer_product(TorchCall& call, const Rows& left, const Rows& right, con
   const bool swaps = !y.is_contiguous();
   const Rows& first = swaps ? right : left;
   const Rows& second = swaps ? left : right;
-  ops::launch_product(
-      call, call.stream(),
-      ops::GroupedOuterProduct{.dtype = to_dtype(y.scalar_type()),
-                               .groups = row_groups(call, ends, left.count()),
-                               .left = picked_rows(call, first),
-                               .right = picked_rows(call, second),
-                               .left_width = static_cast<int32_t>(first.matrix.size(1)),
-                               .right_width = static_cast<int32_t>(second.matrix.size(1)),
-                               .y = held(call, swaps ? y.mT() : y)});
+  launch_with_counter(
+      call, ops::GroupedOuterProduct{.dtype = to_dtype(y.scalar_type()),
+                                     .groups = row_groups(call, ends, left.count()),
+                                     .left = picked_rows(call, first),
+                                     .right = picked_rows(call, second),
+                                     .left_width = static_cast<int32_t>(first.matrix.size(1)),
+                                     .right_width = static_cast<int32_t>(second.matrix.size(1)),
+                                     .y = held(call, swaps ? y.mT() : y)});
 }
 
 }  // namespace anynpu::backend::matmul

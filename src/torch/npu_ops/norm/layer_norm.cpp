@@ -115,6 +115,7 @@ const Operator kLayerNormEval({
     .summary = "As PyTorch's `layer_norm`.",
     .examples = "half(n, 32), [32], half(32), half(32)",
     .body = layer_norm_eval,
+    .deprecated = "torch.nn.functional.layer_norm",
 });
 
 }  // namespace anynpu::backend::norm

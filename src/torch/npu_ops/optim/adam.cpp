@@ -51,6 +51,7 @@ const Operator kAdam({
     .writes = "out",
     .hints = "use_locking",
     .base_formats = k950,
+    .deprecated = "torch.optim.Adam",
 });
 
 const Operator kAdamWithoutOut({

@@ -47,6 +47,7 @@ const Operator kSignBitsPack({
                "negative value and for padding.",
     .examples = "half(16 * n), 2",
     .body = pack_signs,
+    .deprecated = "",
 });
 
 const Operator kSignBitsUnpack({
@@ -54,6 +55,7 @@ const Operator kSignBitsUnpack({
     .summary = "-1 or 1 for each bit, from the lowest up, in `size` rows.",
     .examples = "ints(256, n).byte(), 2, torch.float32",
     .body = unpack_signs,
+    .deprecated = "",
 });
 
 }  // namespace anynpu::backend::optim

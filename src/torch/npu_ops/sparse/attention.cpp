@@ -44,10 +44,10 @@ struct SparseForward {
   void check_limits() const {
     const auto heads = static_cast<uint64_t>(batch.heads());
     batch.limit(mode == kAbsorbed, "attention_mode must be 2, got ", mode);
-    batch.limit(heads <= 128 && (on_950() || std::has_single_bit(heads)), "got ", query);
-    batch.limit(!sinks.present() || on_950(), "only the 950 takes sinks");
+    batch.limit(heads <= 128 && (ops::chip_is(k950) || std::has_single_bit(heads)), "got ", query);
+    batch.limit(!sinks.present() || ops::chip_is(k950), "only the 950 takes sinks");
     batch.limit(std::has_single_bit(static_cast<uint64_t>(indices.run)) &&
-                    indices.run <= (on_950() ? 1 : 128) &&
+                    indices.run <= (ops::chip_is(k950) ? 1 : 128) &&
                     (!batch.paged() || batch.block_size() % indices.run == 0),
                 "got sparse_block_size ", indices.run);
   }

@@ -172,8 +172,6 @@ Selection Batch::select(const Tensor& indices, Range queries, int64_t run) const
   return Selection(call.made(found));
 }
 
-bool on_950() { return settings().chip.family == k950; }
-
 std::string_view layout_named(const Op& op, std::string_view argument) {
   const c10::IValue& text = op.arguments()[argument];
   return text.isNone() ? "BSND" : text.toStringView();
@@ -185,7 +183,7 @@ DType check_codes(const Op& op, In codes) {
   const DType dtype =
       op.check_dtype_named(argument, op.arguments()[argument].toOptional<int64_t>(), codes.dtype,
                            {codes.dtype == kUInt8 ? kHiFloat8 : codes.dtype});
-  op.limit(rules::kSparseAttentionForm, dtype == kInt8 || on_950(), "only the 950 takes ",
+  op.limit(rules::kSparseAttentionForm, dtype == kInt8 || ops::chip_is(k950), "only the 950 takes ",
            codes.name, " in ", dtype);
   return dtype;
 }

@@ -3,6 +3,7 @@
 #include <string_view>
 #include <vector>
 
+#include "ops/core/limits.h"
 #include "ops/sparse/places.h"
 #include "runtime/rule_table.h"
 #include "torch/npu_ops/attention/core.h"
@@ -83,7 +84,6 @@ class Batch {
   Tensor places_, dense_table_;
 };
 
-bool on_950();
 // Of a `str?` argument.
 std::string_view layout_named(const Op& op, std::string_view argument);
 

@@ -59,11 +59,12 @@ class Indexer {
   void check_limits() const {
     const int64_t heads = batch_.heads();
     batch_.limit(query_.shape[-1] == 128 && heads <= 64 &&
-                     (!on_950() || heads == 64 || (heads <= 32 && heads % 8 == 0)),
+                     (!ops::chip_is(k950) || heads == 64 || (heads <= 32 && heads % 8 == 0)),
                  "got ", query_);
     batch_.limit(count_ <= 2048 || (!codes_ && count_ <= 8192 && count_ % 1024 == 0),
                  "got sparse_count ", count_);
-    batch_.limit(weights_.dtype != kFloat32 || !on_950(), "the 950 takes no float32 weights");
+    batch_.limit(weights_.dtype != kFloat32 || !ops::chip_is(k950),
+                 "the 950 takes no float32 weights");
     if (!codes_) return;
     const bool narrow = weights_.dtype == kFloat16 && query_scale_.dtype == kFloat16;
     const bool wide = weights_.dtype == kBFloat16 && query_scale_.dtype == kFloat32;
