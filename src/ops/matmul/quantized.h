@@ -1,0 +1,93 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <string_view>
+#include <type_traits>
+
+#include "ops/core/dispatch.h"
+#include "runtime/export.h"
+
+namespace anynpu::ops {
+
+// An [inputs, outputs] matrix of signed integers. Two int4 share a byte along the contiguous axis,
+// the first in its low bits.
+struct IntegerWeight {
+  const void* data = nullptr;
+  int32_t bits = 8;         // Or 4.
+  bool transposed = false;  // It lies as [outputs, inputs].
+  int64_t stride = 0;       // In bytes.
+
+  // For float inputs it stands for (value + offset) * scale. Both are contiguous [runs, outputs] in
+  // the inputs' dtype, and the offset is optional.
+  const void* scale = nullptr;
+  const void* offset = nullptr;
+  int32_t run = 0;  // The inputs that share them. The last run may be shorter.
+};
+
+// From a sum to the result: (sum + sum_bias) * scale * row_scale + offset + bias. All are optional.
+struct SumsToResult {
+  const int32_t* sum_bias = nullptr;
+  FloatArray scale;
+  const float* row_scale = nullptr;
+  const float* offset = nullptr;
+  FloatArray bias;
+
+  DType dtype = DType::kBFloat16;  // A float; int8, which rounds and saturates; or int32, unscaled.
+  void* y = nullptr;               // Contiguous.
+  int32_t outputs = 0;
+
+  // `Sum` is int32_t or float.
+  template <class Sum>
+  ANYNPU_HOST_DEVICE void operator()(int64_t row, int32_t column, Sum sum) const {
+    const int64_t index = row * outputs + column;
+    if constexpr (std::is_integral_v<Sum>) {
+      if (sum_bias != nullptr) sum = static_cast<Sum>(int64_t{sum} + sum_bias[column]);
+      if (dtype == DType::kInt32) {
+        static_cast<int32_t*>(y)[index] = sum;
+        return;
+      }
+    }
+    auto value = static_cast<float>(sum);
+    if (scale) value *= scale[column];
+    if (row_scale != nullptr) value *= row_scale[row];
+    if (offset != nullptr) value += offset[column];
+    if (bias) value += bias[column];
+    if (dtype != DType::kInt8) return FloatArray{y, dtype}.set(index, value);
+    static_cast<int8_t*>(y)[index] =
+        static_cast<int8_t>(std::isnan(value) ? 0 : fminf(fmaxf(rintf(value), -128), 127));
+  }
+};
+
+// x @ weight, which reads the weight as it lies. int8 inputs need an int8 weight, and sum exactly.
+//
+// The CUDA form takes 16-bit floats or int8. The rows of x, the weight and its parameters must
+// start at and span multiples of 16 bytes, and the weight's run must be all inputs or a multiple
+// of 32.
+struct QuantizedMatmul {
+  static constexpr std::string_view kName = "QuantizedMatmul";
+  static constexpr int kGpuColumns = 256, kGpuRows = 64, kGpuDepth = 64;  // Of a block's step.
+
+  DType dtype = DType::kBFloat16;  // Of x.
+  int32_t rows = 0, inputs = 0, outputs = 0;
+  const void* x = nullptr;
+  int64_t x_stride = 0;  // In bytes.
+  IntegerWeight weight;
+  SumsToResult result;
+
+  // A GPU splits the inputs among blocks, and needs scratch memory for [parts(), rows, outputs].
+  uint32_t* sums = nullptr;
+
+  constexpr int parts() const {
+    constexpr int64_t kBlocks = 512, kLeastSteps = 4;
+    const int64_t tiles =
+        int64_t{(outputs + kGpuColumns - 1) / kGpuColumns} * ((rows + kGpuRows - 1) / kGpuRows);
+    const int64_t most = std::max<int64_t>(inputs / (kGpuDepth * kLeastSteps), 1);
+    return static_cast<int>(std::clamp<int64_t>(kBlocks / tiles, 1, most));
+  }
+};
+
+ANYNPU_API void run_on_host(const QuantizedMatmul& product);
+
+}  // namespace anynpu::ops
