@@ -26,6 +26,9 @@ struct IntegerWeight {
   int32_t run = 0;  // The inputs that share them. The last run may be shorter.
 };
 
+// An int64 can hold the top 19 bits of a float32 scale, and a whole offset of 9 bits.
+inline constexpr int kDroppedScaleBits = 13, kPackedOffsetPosition = 37, kPackedOffsetBits = 9;
+
 // From a sum to the result: (sum + sum_bias) * scale * row_scale + offset + bias. All are optional.
 struct SumsToResult {
   const int32_t* sum_bias = nullptr;
@@ -38,6 +41,35 @@ struct SumsToResult {
   void* y = nullptr;               // Contiguous.
   int32_t outputs = 0;
 
+  const int64_t* packed_scale = nullptr;  // In place of `scale`. Its offset adds to `offset`.
+  bool packs_scale = false;               // `scale` and `offset` count as if they had been packed.
+  int32_t scale_stride = 1, offset_stride = 1;  // 0 for a single value.
+
+  struct Affine {
+    float scale, offset;
+  };
+
+  ANYNPU_HOST_DEVICE Affine affine(int32_t column) const {
+    // Adding -0 changes nothing, not even a zero's sign.
+    Affine both{scale ? scale[column * scale_stride] : 1,
+                offset != nullptr ? offset[column * offset_stride] : -0.0F};
+    if (packed_scale != nullptr) {
+      const int64_t word = packed_scale[column * scale_stride];
+      constexpr int kSpare = 64 - kPackedOffsetBits;
+      both.scale = bit_cast<float>(static_cast<uint32_t>(word));
+      both.offset += static_cast<float>(word << (kSpare - kPackedOffsetPosition) >> kSpare);
+    } else if (packs_scale) {
+      both.scale = bit_cast<float>(bit_cast<uint32_t>(both.scale) & ~0U << kDroppedScaleBits);
+      both.offset = round_within(both.offset, 1 << (kPackedOffsetBits - 1));
+    }
+    return both;
+  }
+
+  // To a whole number from -bound to below bound.
+  ANYNPU_HOST_DEVICE static float round_within(float value, float bound) {
+    return std::isnan(value) ? 0 : fminf(fmaxf(rintf(value), -bound), bound - 1);
+  }
+
   // `Sum` is int32_t or float.
   template <class Sum>
   ANYNPU_HOST_DEVICE void operator()(int64_t row, int32_t column, Sum sum) const {
@@ -49,14 +81,13 @@ struct SumsToResult {
         return;
       }
     }
-    auto value = static_cast<float>(sum);
-    if (scale) value *= scale[column];
+    const Affine by = affine(column);
+    float value = static_cast<float>(sum) * by.scale;
     if (row_scale != nullptr) value *= row_scale[row];
-    if (offset != nullptr) value += offset[column];
+    value += by.offset;
     if (bias) value += bias[column];
     if (dtype != DType::kInt8) return FloatArray{y, dtype}.set(index, value);
-    static_cast<int8_t*>(y)[index] =
-        static_cast<int8_t>(std::isnan(value) ? 0 : fminf(fmaxf(rintf(value), -128), 127));
+    static_cast<int8_t*>(y)[index] = static_cast<int8_t>(round_within(value, 128));
   }
 };
 

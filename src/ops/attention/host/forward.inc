@@ -1,32 +1,14 @@
 // Each lane is a row of queries. Keys and values are then only broadcast, in the order in which
 // they lie in memory, and the softmax needs nothing from other lanes.
 
+#include "ops/attention/host/softmax.inc"
+
 using attention::HostJob;
 using attention::kBlockKeys;
 using attention::kGroup;
 using attention::Workspace;
 
-// kGroup times as many sums fit in the registers, beside their operands.
-inline constexpr int kStripVectors = kLanes == 16 ? 4 : kLanes == 8 ? 3 : 2;
-inline constexpr int64_t kStripRows = kStripVectors * kLanes;
 static_assert(attention::kJobRows % kStripRows == 0);
-
-inline constexpr float kHidden = -std::numeric_limits<float>::infinity();
-
-inline Floats splat(float value) { return value - Floats{}; }
-
-// For x <= 0; results below 2^-125 are 0. The polynomial is that of Cephes' exp2f.
-inline Floats exp2_of_negative(Floats x) {
-  constexpr float kRounder = 0x1.8p23F;  // Adding it leaves the nearest integer in the low bits.
-  const Floats shifted = x + kRounder;
-  const Floats fraction = x - (shifted - kRounder);
-  Floats power = splat(1.5353362e-4F);
-  for (const float term :
-       {1.3398874e-3F, 9.6184374e-3F, 5.5503325e-2F, 2.4022648e-1F, 6.9314720e-1F, 1.0F}) {
-    power = multiply_add(power, fraction, splat(term));
-  }
-  return x < -125 ? Floats{} : power * Floats((Words(shifted) + 127) << 23);
-}
 
 // Some rows of a job. Their matrices are transposed: a line holds one column of all of the rows.
 template <int kVectors>
@@ -71,14 +53,14 @@ class Strip {
 
     const int64_t size = attention_.key.size, value_size = space_.value_size;
     for (int64_t key = 0; key < keys; key += kGroup) {
-      product(space_.keys.at((skipped + key) * size), size, 1, queries_, size, nullptr,
+      multiply_strip<kGroup, kVectors>(space_.keys.at((skipped + key) * size), size, 1, queries_, size, nullptr,
               space_.scores.at(key * kWidth));
     }
     hide(block + skipped, keys);
     Floats factors[kVectors];
-    for (int i = 0; i < kVectors; ++i) factors[i] = softmax(i * kLanes, keys);
+    softmax_of_strip<kVectors>(space_.scores.at(0), keys, attention_.scale, max_, sum_, factors);
     for (int64_t column = 0; column < value_size; column += kGroup) {
-      product(space_.values.at(skipped * value_size + column), 1, value_size, space_.scores.at(0),
+      multiply_strip<kGroup, kVectors>(space_.values.at(skipped * value_size + column), 1, value_size, space_.scores.at(0),
               keys, factors, outputs_ + column * kWidth);
     }
   }
@@ -111,27 +93,6 @@ class Strip {
                           segment_.first_row + row_ + row);
   }
 
-  // For each of kGroup lines, out[line] = factors * out[line] + the sum over k < depth of
-  // left[line * line_step + k * depth_step] * right[k]. Without factors, `out` is not read.
-  [[gnu::always_inline]] static void product(const float* left, int64_t line_step,
-                                             int64_t depth_step, const float* right, int64_t depth,
-                                             const Floats* factors, float* out) {
-    Floats sums[kGroup * kVectors];
-#pragma GCC unroll 16
-    for (int i = 0; i < kGroup * kVectors; ++i) {
-      sums[i] = factors == nullptr ? Floats{} : load(out + i * kLanes) * factors[i % kVectors];
-    }
-    for (int64_t k = 0; k < depth; ++k, left += depth_step, right += kWidth) {
-#pragma GCC unroll 16
-      for (int i = 0; i < kGroup * kVectors; ++i) {
-        sums[i] = multiply_add(splat(left[i / kVectors * line_step]),
-                               load(right + i % kVectors * kLanes), sums[i]);
-      }
-    }
-#pragma GCC unroll 16
-    for (int i = 0; i < kGroup * kVectors; ++i) store(out + i * kLanes, sums[i]);
-  }
-
   void hide(int64_t first_key, int64_t keys) const {
     const auto [item_step, head_step, row_step, key_step] = attention_.hidden_strides;
     for (int64_t key = 0; key < keys; ++key) {
@@ -149,29 +110,6 @@ class Strip {
       for (int64_t row = begin; row < end; ++row) flags[row] = hidden[row * row_step];
       for (int64_t row = 0; row < kWidth; ++row) line[row] = flags[row] != 0 ? kHidden : line[row];
     }
-  }
-
-  // Turns one vector of rows' scores into weights, and returns the factor for earlier weights.
-  Floats softmax(int64_t row, int64_t keys) const {
-    float* scores = space_.scores.at(row);
-    const Floats old = load(max_ + row);
-    Floats max = old;
-    for (int64_t key = 0; key < keys; ++key) {
-      const Floats score = load(scores + key * kWidth);
-      max = score > max ? score : max;
-    }
-    const Floats base = max == kHidden ? Floats{} : max;
-    const float scale = attention_.scale * std::numbers::log2e_v<float>;
-    Floats sum{};
-    for (int64_t key = 0; key < keys; ++key) {
-      const Floats weight = exp2_of_negative((load(scores + key * kWidth) - base) * scale);
-      store(scores + key * kWidth, weight);
-      sum += weight;
-    }
-    const Floats factor = exp2_of_negative((old - base) * scale);
-    store(max_ + row, max);
-    store(sum_ + row, multiply_add(load(sum_ + row), factor, sum));
-    return factor;
   }
 
   const AttentionForward& attention_;

@@ -1,9 +1,9 @@
 #pragma once
 
 #include <cstdint>
-#include <new>
 
 #include "ops/attention/forward.h"
+#include "ops/simd/buffer.h"
 
 namespace anynpu::ops::attention {
 
@@ -31,22 +31,8 @@ class Workspace {
         max(kJobRows),
         sum(kJobRows) {}
 
-  class Buffer {
-   public:
-    explicit Buffer(int64_t count) : data_(new (kAlignment) float[count]) {}
-    Buffer(const Buffer&) = delete;
-    Buffer& operator=(const Buffer&) = delete;
-    ~Buffer() { ::operator delete[](data_, kAlignment); }
-
-    float* at(int64_t index) const { return data_ + index; }
-
-   private:
-    static constexpr std::align_val_t kAlignment{64};
-    float* data_;
-  };
-
   int64_t value_size;
-  Buffer queries, outputs, keys, values, scores, max, sum;
+  simd::Buffer<> queries, outputs, keys, values, scores, max, sum;
 };
 
 }  // namespace anynpu::ops::attention

@@ -161,6 +161,17 @@ std::vector<Sequence> packed_sequences(const std::vector<Range>& rows,
   return sequences;
 }
 
+at::Tensor as_one_item(const at::Tensor& heads) {
+  return heads.transpose(1, 2).flatten(0, 1).unsqueeze(0).transpose(1, 2);
+}
+
+Result from_one_item(Result result, int64_t items, int64_t rows) {
+  if (result.out.size(0) == items) return result;
+  for (at::Tensor* part : {&result.out, &result.statistics.max, &result.statistics.sum})
+    *part = (*part)[0].unflatten(1, {items, rows}).transpose(0, 1);
+  return result;
+}
+
 // Ascend does not read the mask. We read the corner that the scores would have.
 void check_triangle(Op& op, In mask, int64_t rows, int64_t columns, std::string_view rule) {
   if (!applies(rules::kCompressedMask) || settings().rules != RuleMode::kEnforce) return;

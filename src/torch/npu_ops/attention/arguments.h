@@ -97,6 +97,10 @@ Shape check_scores(const Op& op, const Lengths& rows, const Lengths& keys, Size 
 std::vector<Sequence> packed_sequences(const std::vector<Range>& rows,
                                        const std::vector<Range>& keys);
 
+// [B, N, S, D] as [1, N, B * S, D], and the result for such a query as that for the first.
+at::Tensor as_one_item(const at::Tensor& heads);
+Result from_one_item(Result result, int64_t items, int64_t rows);
+
 // What sparse_mode, the token windows and atten_mask hide.
 struct Masking {
   Masking() = default;

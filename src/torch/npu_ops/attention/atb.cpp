@@ -12,18 +12,19 @@ Layout layout_of(In tensor) { return Layout(tensor.rank() == 2 ? "TH" : "TND"); 
 
 }  // namespace
 
+bool is_on_cpu(const Op& op, In tensor) {
+  return op.traces() ? !tensor->key_set().has_backend(c10::BackendComponent::PrivateUse1Bit)
+                     : tensor->is_cpu();
+}
+
 std::vector<Size> read_lengths(const Op& op, In lengths) {
-  const bool on_cpu = op.traces()
-                          ? !lengths->key_set().has_backend(c10::BackendComponent::PrivateUse1Bit)
-                          : lengths->is_cpu();
-  // The 310P's kernels read these from the device.
-  const bool anywhere = settings().chip.family == k310P && lengths.name == "context_lens";
-  if (!(on_cpu || anywhere) || lengths.dtype != kInt32) {
+  const bool on_cpu = is_on_cpu(op, lengths);
+  if (!on_cpu || lengths.dtype != kInt32) {
     op.fail(ErrorCode::kType, lengths.name, " must be an int32 tensor on the CPU, got ",
             lengths.dtype, " of shape ", lengths.shape, on_cpu ? "" : " on the device");
   }
   if (op.traces()) return {0};
-  const Tensor dense = lengths->cpu().contiguous();
+  const Tensor dense = lengths->contiguous();
   return {dense.const_data_ptr<int32_t>(), dense.const_data_ptr<int32_t>() + dense.numel()};
 }
 

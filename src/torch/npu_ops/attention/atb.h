@@ -6,6 +6,7 @@
 // in CPU tensors, and write to `out`.
 namespace anynpu::backend::attention::atb {
 
+bool is_on_cpu(const Op& op, In tensor);
 // An int32 tensor on the CPU, flattened. A trace cannot read it, and gets a single zero.
 std::vector<Size> read_lengths(const Op& op, In lengths);
 // Of sequences that follow each other along `tokens`.

@@ -31,7 +31,13 @@ class PagedPlan {
     value_size_ = values[3];
     const Arg seq_len = op.tensor("seq_len"), context_lens = op.tensor("context_lens");
     rows_ = seq_len.present() ? packed_lengths(op, seq_len, queries[2]) : Lengths{{1}, queries[2]};
-    keys_ = {read_lengths(op, context_lens), context_lens.numel()};
+    // The 310P's kernels read these from the device.
+    if (settings().chip.family == k310P && !is_on_cpu(op, context_lens)) {
+      op.check_tensor(context_lens, {kInt32});
+      lengths_ = *context_lens;
+    }
+    keys_ = {lengths_.defined() ? std::vector<Size>{0} : read_lengths(op, context_lens),
+             context_lens.numel()};
     op.check_rank(context_lens, 1);
     check_block_table(op, table_, block_size_, keys_);
     check_scores(op, rows_, keys_, heads_);
@@ -39,22 +45,32 @@ class PagedPlan {
   }
 
   const Lengths& rows() const { return rows_; }
-  const Lengths& keys() const { return keys_; }
+  const Lengths& keys() const { return keys_; }  // Zeros, if only the device knows them.
   DType dtype() const { return query_.dtype; }
   Tensor out() const { return heads_in(out_, heads_); }
 
-  Problem problem() const {
-    const Pages pages(op_, *table_, key_cache_.shape[0], block_size_, keys_);
-    const auto gathered = [&](In cache) {
-      return pages.gather(is_tiled(cache) ? cache->transpose(1, 2) : *cache, kv_heads_);
-    };
-    const Tensor key = gathered(key_cache_);
-    return {
-        .query = heads_in(query_, heads_),
-        .key = key,
-        .value = value_cache_.present() ? gathered(value_cache_) : key.narrow(3, 0, value_size_),
-        .scale = op_.arguments()["scale_value"].toDouble(),
-        .sequences = packed_sequences(rows_.ranges(), pages.ranges())};
+  // Lengths on the device may be at most `bound`.
+  Problem problem(int64_t bound = INT64_MAX) const {
+    const Lengths room{{std::min<int64_t>(table_.shape[1] * block_size_, bound)}, keys_.count};
+    return {.query = heads_in(query_, heads_),
+            .scale = op_.arguments()["scale_value"].toDouble(),
+            .sequences =
+                packed_sequences(rows_.ranges(), (lengths_.defined() ? room : keys_).ranges())};
+  }
+
+  Pages pages() const {
+    Pages pages{.table = *table_, .lengths = lengths_, .key = {blocks_of(key_cache_)}};
+    const Tensor& keys = pages.key.blocks;
+    if (value_cache_.present()) {
+      pages.value.blocks = blocks_of(value_cache_);
+    } else if (keys.dim() == 4) {
+      pages.value.blocks = keys.narrow(3, 0, value_size_);
+    } else if (value_size_ % keys.size(4) == 0) {
+      pages.value.blocks = keys.narrow(2, 0, value_size_ / keys.size(4));
+    } else {
+      pages.value.blocks = keys.transpose(2, 3).flatten(3).narrow(3, 0, value_size_);
+    }
+    return pages;
   }
 
  private:
@@ -63,6 +79,13 @@ class PagedPlan {
     if (!op_.traces() && is_fractal_nz(format_of(*cache))) return true;
     return (op_.traces() || settings().chip.family == k310P) && cache.shape[2] != kv_heads_ &&
            cache.shape[3] == 16;
+  }
+
+  Tensor blocks_of(In cache) const {
+    if (!is_tiled(cache)) return cache->transpose(1, 2);
+    if (cache.shape[1] % kv_heads_ == 0) return cache->unflatten(1, {kv_heads_, -1});
+    // Heads share tiles, which takes a copy.
+    return cache->transpose(1, 2).flatten(2).unflatten(2, {kv_heads_, -1}).transpose(1, 2);
   }
 
   // Returns [1, heads, block_size, D].
@@ -86,11 +109,18 @@ class PagedPlan {
   int64_t kv_heads_ = op_.arguments()["num_kv_heads"].toInt();
   Size block_size_, value_size_;
   Lengths rows_, keys_;
+  Tensor lengths_;  // On the device.
 };
+
+int64_t most_keys(const Problem& problem) {
+  int64_t most = 0;
+  for (const Sequence& sequence : problem.sequences) most = std::max(most, sequence.keys.size);
+  return most;
+}
 
 void paged_attention(Op& op) {
   const PagedPlan plan(op);
-  if (!op.traces()) plan.out().copy_(forward(plan.problem()).out);
+  if (!op.traces()) attend_to_pages(op, plan.problem(), plan.pages(), plan.out());
 }
 
 // The mask has a row for each query of the batch.
@@ -102,16 +132,32 @@ void splitfuse(Op& op) {
            plan.rows().total(), ", got shape ", mask.shape());
   if (op.traces()) return;
 
-  const Problem all = plan.problem();
-  const Tensor out = plan.out().zero_();
-  for (const auto& [items, rows, keys] : all.sequences) {
-    Problem one{.query = all.query.narrow(2, rows.begin, rows.size),
-                .key = all.key.narrow(2, keys.begin, keys.size),
-                .value = all.value.narrow(2, keys.begin, keys.size),
-                .scale = all.scale,
-                .sequences = {{items, {0, rows.size}, {0, keys.size}}}};
-    mask.apply(rows, keys.size, one);
-    out.narrow(2, rows.begin, rows.size).copy_(forward(one).out);
+  // Neighbours with equally many rows are evenly spaced in the mask, and so share a launch.
+  const Problem all = plan.problem(mask.shape()[1]);
+  const Pages pages = plan.pages();
+  const Tensor out = plan.out();
+  const int64_t total = plan.rows().total(), count = std::ssize(all.sequences);
+  if (total < out.size(2)) out.slice(2, total).zero_();
+  Problem masks;
+  mask.apply({0, total}, most_keys(all), masks);
+  for (int64_t first = 0, end = 0; first < count; first = end) {
+    const Range rows = all.sequences[first].rows;
+    Problem some{.scale = all.scale};
+    for (; end < count && all.sequences[end].rows.size == rows.size; ++end) {
+      some.sequences.push_back(all.sequences[end]);
+      some.sequences.back().rows.begin -= rows.begin;
+    }
+    const auto own = [&](const Tensor& heads) {
+      return heads.narrow(2, rows.begin, (end - first) * rows.size);
+    };
+    some.query = own(all.query);
+    const bool adds = masks.bias.defined();
+    (adds ? some.bias : some.hidden) =
+        own(adds ? masks.bias : masks.hidden)[0][0].unflatten(0, {end - first, 1, rows.size});
+    Pages theirs = pages;
+    theirs.table = pages.table.slice(0, first, end);
+    if (pages.lengths.defined()) theirs.lengths = pages.lengths.slice(0, first, end);
+    attend_to_pages(op, some, theirs, own(out));
   }
 }
 
@@ -122,8 +168,8 @@ void causal_attention(Op& op) {
   if (op.traces()) return;
 
   Problem problem = plan.problem();
-  mask.apply_compressed(op, plan.keys().longest(), problem);
-  plan.out().copy_(forward(problem).out);
+  mask.apply_compressed(op, most_keys(problem), problem);
+  attend_to_pages(op, problem, plan.pages(), plan.out());
 }
 
 constexpr const char* kPagedArguments =

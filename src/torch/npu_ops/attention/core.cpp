@@ -260,7 +260,8 @@ Result forward_without_sink(const Problem& problem) {
 
 at::Tensor sink_of(const Problem& problem) { return problem.sink.to(at::kFloat).view({-1, 1}); }
 
-// The sink takes its share of each row's weight.
+}  // namespace
+
 void add_sink(const Problem& problem, Result& result) {
   const at::Tensor sink = sink_of(problem);
   const at::Tensor max = result.statistics.max.maximum(sink);
@@ -270,8 +271,6 @@ void add_sink(const Problem& problem, Result& result) {
   result.statistics = {max, sum};
   result.copies = {};
 }
-
-}  // namespace
 
 at::Tensor Tile::scores_of(at::Tensor tensor) const {
   if (tensor.size(0) > 1) tensor = tensor.narrow(0, first_sequence, items.size);

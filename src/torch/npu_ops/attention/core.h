@@ -87,6 +87,8 @@ struct Gradients {
 };
 
 Result forward(const Problem& problem);
+// Gives the sink its share of each row's weight. forward() does this itself.
+void add_sink(const Problem& problem, Result& result);
 
 // The statistics and `out` may be those of a larger softmax, over more keys than the problem has.
 Gradients backward(const Problem& problem, const at::Tensor& out, const Statistics& statistics,

@@ -46,10 +46,12 @@ void infer(Op& op, Out out, Out logsumexp) {
     for (size_t i = 0; i < written; ++i)
       op.check_tensor(targets[i], {results[i]->dtype}, {results[i]->shape});
   }
-  const std::array<Tensor, 2> values = op.traces() ? std::array<Tensor, 2>() : inference.run();
+  const std::array<Tensor, 2> values =
+      op.traces() ? std::array<Tensor, 2>()
+                  : inference.run(targets.empty() ? Tensor() : *targets[0]);
   for (size_t i = 0; i < values.size(); ++i) {
     *results[i] = targets.empty() ? values[i] : *targets[i];
-    if (!targets.empty() && values[i].defined())
+    if (!targets.empty() && values[i].defined() && !values[i].is_same(*targets[i]))
       targets[i]->copy_(values[i].reshape(targets[i]->sizes()));
   }
 }

@@ -16,8 +16,9 @@ class Inference {
   Inference(Op& op, Variant variant, std::span<const Rename> renames);
 
   void declare(Out out, Out logsumexp) const;
-  // The output, and the logsumexp if it is wanted, in their layouts' order of elements.
-  std::array<Tensor, 2> run() const;
+  // The output, and the logsumexp if it is wanted, in their layouts' order of elements. The output
+  // may be `target`, which is optional.
+  std::array<Tensor, 2> run(const Tensor& target) const;
 
  private:
   // A key or a value, or their parts for rope.
@@ -56,8 +57,12 @@ class Inference {
   void limit_old_chips() const;
 
   Tensor query_heads() const;
-  Tensor heads_of(const Operand& operand, const std::optional<Pages>& pages) const;
-  void add_sequences(Problem& problem, const std::optional<Pages>& pages) const;
+  Tensor parameter_of(const Operand& operand, In given) const;
+  Tensor heads_of(const Operand& operand) const;
+  Pages::Cache cache_of(const Operand& operand) const;
+  void add_sequences(Problem& problem) const;
+  Result attend_unpaged(Problem problem) const;
+  Statistics attend_paged(Problem problem, const Tensor& out) const;
 
   Op& op_;
   Named named_;

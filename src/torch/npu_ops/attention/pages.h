@@ -1,7 +1,5 @@
 #pragma once
 
-#include <vector>
-
 #include "torch/npu_ops/attention/arguments.h"
 
 namespace anynpu::backend::attention {
@@ -9,27 +7,24 @@ namespace anynpu::backend::attention {
 // Checks that the table has room for sequences of these lengths.
 void check_block_table(const Op& op, In table, Size block_size, const Lengths& lengths);
 
-// The blocks of a paged KV cache that a call reads. They are copied out, sequence after sequence,
-// since PyTorch's kernels take no block table.
-class Pages {
- public:
-  Pages(Op& op, const at::Tensor& table, int64_t blocks, int64_t block_size,
-        const Lengths& lengths);
+// A paged KV cache, in tensors of any strides.
+struct Pages {
+  struct Cache {
+    // [blocks, Nkv, block_size, D], or in tiles of T channels [blocks, Nkv, D / T, block_size, T].
+    at::Tensor blocks;
+    // 8 bits stand for (code + offset) * scale. Both have the axes [sequence, head, key, channel],
+    // any of which may be broadcast.
+    at::Tensor scale, offset;
+  };
 
-  // Where each sequence's tokens are in what gather() returns.
-  const std::vector<Range>& ranges() const { return ranges_; }
-
-  // A cache with the axes [blocks, block_size, ...] gives [1, heads, tokens, D].
-  at::Tensor gather(const at::Tensor& cache, int64_t heads) const;
-  // Values for each position of each sequence, [B, positions], give [tokens].
-  at::Tensor gather_positions(const at::Tensor& values) const;
-
- private:
-  int64_t block_size_;
-  int64_t columns_;
-  std::vector<Range> ranges_;
-  at::Tensor cells_;   // Of the flattened table.
-  at::Tensor blocks_;  // What those cells hold.
+  at::Tensor table;
+  at::Tensor lengths;  // Optional, int32: each sequence's keys, of which the problem has a bound.
+  Cache key, key_rope, value;  // The second is optional.
 };
+
+// As forward(), but into `out`, and with the keys and values of `pages`. Each of the problem's
+// sequences is one item and one row of the table, and of its keys only the number counts.
+Statistics attend_to_pages(Op& op, const Problem& problem, const Pages& pages,
+                           const at::Tensor& out, bool wants_statistics = false);
 
 }  // namespace anynpu::backend::attention

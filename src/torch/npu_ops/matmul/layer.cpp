@@ -11,6 +11,7 @@
 
 #include "runtime/devices.h"
 #include "runtime/rule_table.h"
+#include "torch/npu_ops/matmul/quantized_product.h"
 #include "torch/npu_ops/quant/arithmetic.h"
 
 namespace anynpu::backend::matmul {
@@ -18,12 +19,6 @@ namespace anynpu::backend::matmul {
 namespace {
 
 bool is_int4(const Tensor& weight) { return weight.scalar_type() == at::kInt; }
-
-// Values are packed along the axis that is contiguous in memory.
-bool is_packed_along_k(const Tensor& weight) {
-  return is_int4(weight) && weight.stride(-2) == 1 &&
-         (weight.stride(-1) != 1 || weight.size(-2) == 1);
-}
 
 bool on_host() { return engine_kind() == EngineKind::kHost; }
 
@@ -46,23 +41,11 @@ Tensor padded(const Tensor& matrix, int64_t rows, int64_t columns) {
 Tensor integer_product(const Tensor& x, const Tensor& weight) {
   const int64_t m = x.size(0), k = x.size(1), n = weight.size(1);
   if (m == 0 || k == 0 || n == 0) return x.new_zeros({m, n}, at::kInt);
-  if (!on_host()) {
-    // cuBLAS has int8 kernels for every GPU only in this layout, and for sizes like these.
-    const int64_t depth = round_up(k, 16);
-    const Tensor sums = at::_int_mm(padded(x, std::max<int64_t>(m, 32), depth),
-                                    padded(weight.t(), round_up(n, 16), depth).t());
-    return sums.narrow(0, 0, m).narrow(1, 0, n).contiguous();
-  }
-  // _int_mm is a plain loop on most CPUs. float32 sums this many products without rounding.
-  constexpr int64_t kExactTerms = 1024;
-  Tensor sums;
-  for (int64_t first = 0; first < k; first += kExactTerms) {
-    const Tensor part = at::mm(x.slice(1, first, first + kExactTerms).to(at::kFloat),
-                               weight.slice(0, first, first + kExactTerms).to(at::kFloat))
-                            .to(at::kInt);
-    sums = sums.defined() ? sums.add_(part) : part;
-  }
-  return sums;
+  // cuBLAS has int8 kernels for every GPU only in this layout, and for sizes like these.
+  const int64_t depth = round_up(k, 16);
+  const Tensor sums = at::_int_mm(padded(x, std::max<int64_t>(m, 32), depth),
+                                  padded(weight.t(), round_up(n, 16), depth).t());
+  return sums.narrow(0, 0, m).narrow(1, 0, n).contiguous();
 }
 
 // Asks PyTorch, which has the question only if it was built with oneDNN.
@@ -105,12 +88,15 @@ void multiply_into(Tensor out, const Tensor& x, const Tensor& weight) {
   }
 }
 
-int64_t Layer::inputs() const {
-  return weight.size(-2) * (is_packed_along_k(weight) ? kInt4PerWord : 1);
+bool Layer::is_packed_along_k() const {
+  return is_int4(weight) && weight.stride(-2) == 1 &&
+         (weight.stride(-1) != 1 || weight.size(-2) == 1);
 }
 
+int64_t Layer::inputs() const { return weight.size(-2) * (is_packed_along_k() ? kInt4PerWord : 1); }
+
 int64_t Layer::outputs() const {
-  return weight.size(-1) * (is_int4(weight) && !is_packed_along_k(weight) ? kInt4PerWord : 1);
+  return weight.size(-1) * (is_int4(weight) && !is_packed_along_k() ? kInt4PerWord : 1);
 }
 
 Layer Layer::expert(int64_t index) const {
@@ -125,7 +111,7 @@ Layer Layer::expert(int64_t index) const {
 Tensor Layer::matrix(c10::ScalarType input) const {
   Tensor values = weight;
   if (is_int4(weight)) {
-    values = is_packed_along_k(weight) ? unpack_int4(weight.mT()).mT() : unpack_int4(weight);
+    values = is_packed_along_k() ? unpack_int4(weight.mT()).mT() : unpack_int4(weight);
   }
   if (!antiquant_scale.defined()) return values;
 
@@ -148,6 +134,7 @@ Tensor Layer::matrix(c10::ScalarType input) const {
 }
 
 Tensor Layer::apply(const Tensor& x, DType result, const Tensor& token_scale) const {
+  if (fits_quantized_product(*this, x)) return quantized_product(*this, x, result, token_scale);
   c10::DimVector shape(x.sizes());
   shape.back() = outputs();
   const Tensor rows = x.flatten(0, -2);
@@ -160,7 +147,8 @@ Tensor Layer::apply(const Tensor& x, DType result, const Tensor& token_scale) co
   if (bias.defined() && !float_bias) sums.add_(bias);
   if (result == kInt32) return sums;
 
-  const Affine affine = read_scale(scale, offset);
+  const Affine affine =
+      packs_scale ? read_scale(pack_scale(scale, offset)) : read_scale(scale, offset);
   const Tensor y = sums * affine.scale;
   if (token_scale.defined()) y.mul_(token_scale);
   if (affine.offset.defined()) y.add_(affine.offset);

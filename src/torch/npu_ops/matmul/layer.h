@@ -21,6 +21,10 @@ struct Layer {
   at::Tensor antiquant_scale;
   at::Tensor antiquant_offset;
   int64_t group_size = 0;
+  bool packs_scale = false;  // `scale` and `offset` lose what pack_scale() drops.
+
+  // Values are packed along the axis that is contiguous in memory.
+  bool is_packed_along_k() const;
 
   // K and N, counting each int4.
   int64_t inputs() const;

@@ -139,10 +139,8 @@ void quant_matmul(Op& op, In x1, In x2, In scale, In offset, In token_scale, In 
 
   const Tensor x = x1.dtype == kInt32 ? unpack_int4(*x1) : *x1;
   Layer layer{.weight = *x2, .bias = *bias, .scale = *scale, .offset = *offset};
-  if (scale.dtype == kFloat32 && !token_scale.present() &&
-      (result == kInt8 || result == kFloat16)) {
-    layer.scale = pack_scale(*scale, std::exchange(layer.offset, Tensor()));
-  }
+  layer.packs_scale =
+      scale.dtype == kFloat32 && !token_scale.present() && (result == kInt8 || result == kFloat16);
   const Tensor column = token_scale.present() ? token_scale->unsqueeze(1) : Tensor();
   if (x2.rank() == 2) {
     y = layer.apply(x, result, column);

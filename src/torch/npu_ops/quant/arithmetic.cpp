@@ -5,13 +5,16 @@
 
 #include <limits>
 
+#include "ops/matmul/quantized.h"
+
 namespace anynpu::backend {
 
 namespace {
 
-constexpr int64_t kDroppedScaleBits = 13;
-constexpr int64_t kOffsetPosition = 37;
-constexpr int64_t kOffsetBits = 9;
+using ops::kDroppedScaleBits;
+using ops::kPackedOffsetBits;
+using ops::kPackedOffsetPosition;
+
 constexpr int64_t kPackedMark = int64_t{1} << 46;
 
 Tensor round_within(const Tensor& values, double least, double most) {
@@ -79,13 +82,14 @@ Tensor pack_scale(const Tensor& scale, const Tensor& offset, bool rounded) {
   if (rounded) bits.add_(bits.bitwise_right_shift(kDroppedScaleBits) & 1).add_(kUnit / 2 - 1);
   Tensor packed = bits.bitwise_and_((int64_t{1} << 32) - kUnit).bitwise_or_(kPackedMark);
   if (!offset.defined()) return packed;
-  const Tensor field = round_within(offset, -256, 255).to(at::kLong) & ((1 << kOffsetBits) - 1);
-  return packed | field.bitwise_left_shift_(kOffsetPosition);
+  const Tensor field =
+      round_within(offset, -256, 255).to(at::kLong) & ((1 << kPackedOffsetBits) - 1);
+  return packed | field.bitwise_left_shift_(kPackedOffsetPosition);
 }
 
 Affine read_scale(const Tensor& scale, const Tensor& offset) {
   if (scale.is_floating_point()) return {scale.to(at::kFloat), offset};
-  const Tensor held = signed_field(scale, kOffsetPosition, kOffsetBits).to(at::kFloat);
+  const Tensor held = signed_field(scale, kPackedOffsetPosition, kPackedOffsetBits).to(at::kFloat);
   return {scale.to(at::kInt).view(at::kFloat), offset.defined() ? held + offset : held};
 }
 
