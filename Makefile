@@ -60,6 +60,7 @@ bench: build
 	$(python) benchmarks/moe.py
 	$(python) benchmarks/moe_layer.py
 	$(python) benchmarks/attention.py
+	$(python) benchmarks/serving.py
 	$(python) benchmarks/casts.py
 	$(python) benchmarks/quantizers.py
 	$(python) benchmarks/check.py
