@@ -39,6 +39,17 @@ def test_rms_norm_over_several_axes_of_a_view(shape, data):
     compare_rms_norm(x, randn(*shape[data.draw(st.integers(0, len(shape) - 1)) :]), 0.5)
 
 
+@pytest.mark.parametrize("spare", [256, 3])
+def test_rms_norm_reads_the_heads_of_a_projection_where_they_are(spare):
+    qkv, gamma = randn(37, 640 + spare, dtype=torch.bfloat16), randn(128, dtype=torch.bfloat16)
+    heads, on_device = qkv.npu()[:, 128:640].unflatten(1, (4, 128)), gamma.npu()
+    torch.npu.reset_peak_memory_stats()
+    before = torch.npu.memory_allocated()
+    y = torch_npu.npu_rms_norm(heads, on_device)[0]
+    assert torch.npu.max_memory_allocated() - before < 2 * y.nbytes
+    assert_close(y.cpu(), rms_norm(heads.cpu().double(), gamma.double(), 1e-6)[0], y.dtype)
+
+
 def test_rms_norm_of_misaligned_tensors():
     x, gamma = randn(5, 256, dtype=torch.float16), randn(256, dtype=torch.float16)
     compare_rms_norm(misaligned(x), gamma)

@@ -149,6 +149,16 @@ def test_mrope(section, cache_mode, sources, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_mrope_of_whole_heads_in_a_projection(dtype, mode):
+    qkv, cache = randn(70, 11 * 128, dtype=dtype), randn(99, 128, dtype=dtype)
+    positions, (query, key, _) = torch.randint(99, (70,)), qkv.npu().split([896, 256, 256], 1)
+    results = torch_npu.npu_mrope(positions.npu(), query, key, cache.npu(), 128, rotary_mode=mode)
+    exact = rope_of_heads(qkv[:, :1152], cache[positions], 128, mode)
+    assert_close(torch.cat(results, 1).cpu(), exact, dtype)
+
+
+@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("transposed", [False, True])
 def test_rotary_embedding_in_place(transposed, mode):
     before, cache = randn(128, 6).T if transposed else randn(6, 128), randn(20, 32)

@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   using Values = Pack<T, Team::kSize>;
   const int64_t row = team.row();
   const int64_t width = row < norm.rows ? norm.width : 0;
-  const T* x = static_cast<const T*>(norm.x) + row * width;
+  const T* x = static_cast<const T*>(norm.x) + norm.start_in_x(row);
   const T* residual = static_cast<const T*>(norm.residual) + row * width;
   T* sum = static_cast<T*>(norm.sum) + row * width;
   T* y = static_cast<T*>(norm.y) + row * width;
@@ -227,8 +227,9 @@ void launch_backward_rows(const RmsNormGrad& grad, cudaStream_t stream) {
 }
 
 void launch_forward(const RmsNorm& norm, cudaStream_t stream) {
-  const bool aligned = aligned_to(16, norm.width * size_of(norm.dtype), norm.x, norm.gamma.data,
-                                  norm.y, norm.residual, norm.sum);
+  const bool aligned =
+      aligned_to(16, norm.width * size_of(norm.dtype), norm.x, norm.gamma.data, norm.y,
+                 norm.residual, norm.sum, norm.run_stride * size_of(norm.dtype));
   dispatch_weighted(norm.dtype, norm.gamma.dtype, [&]<class T, class W>() {
     if (aligned) return launch_forward_rows<T, W, RowTeam<kVectorSize<T>, 4>>(norm, stream);
     launch_forward_rows<T, W, RowTeam<1, 8>>(norm, stream);

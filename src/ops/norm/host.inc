@@ -6,7 +6,7 @@ void normalize_rows(const RmsNorm& norm, int64_t begin, int64_t end) {
   const float offset = norm.gamma_offset;
   const auto* gamma = static_cast<const W*>(norm.gamma.data);
   for (int64_t row = begin; row < end; ++row) {
-    const T* x = static_cast<const T*>(norm.x) + row * width;
+    const T* x = static_cast<const T*>(norm.x) + norm.start_in_x(row);
     T* y = static_cast<T*>(norm.y) + row * width;
     if (norm.residual != nullptr) {
       const T* residual = static_cast<const T*>(norm.residual) + row * width;

@@ -23,6 +23,13 @@ struct RmsNorm {
   // If set, sum = x + residual takes the place of x.
   const void* residual = nullptr;
   void* sum = nullptr;
+
+  // Unless `run` is 0, x has runs of so many rows, which start `run_stride` elements apart.
+  int64_t run = 0, run_stride = 0;
+
+  ANYNPU_HOST_DEVICE int64_t start_in_x(int64_t row) const {
+    return run == 0 ? row * width : row / run * run_stride + row % run * width;
+  }
 };
 
 // The rows are dealt into parts, each with its own sum for dgamma. These are added in a fixed

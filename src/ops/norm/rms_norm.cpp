@@ -1,6 +1,7 @@
 #include "ops/norm/rms_norm.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "ops/core/limits.h"
 #include "ops/norm/kernels.h"
@@ -23,7 +24,8 @@ Shape reduced_shape(const Call& call, const Tensor& x, const Tensor& gamma) {
 
 // With a `residual`, it normalises sum = x + residual.
 void normalize(Call& call, const Tensor& x, const Tensor& residual, const Tensor& gamma,
-               float gamma_offset, double epsilon, Tensor& y, Tensor& rstd, Tensor* sum = nullptr) {
+               float gamma_offset, double epsilon, Tensor& y, Tensor& rstd, Tensor* sum = nullptr,
+               std::optional<int64_t> first_stride = {}) {
   const Shape reduced = reduced_shape(call, x, gamma);
   call.check(epsilon >= 0, "epsilon must not be negative, got ", epsilon);
   if (sum != nullptr) call.check_tensor(residual, {x.dtype}, {x.shape});
@@ -38,6 +40,8 @@ void normalize(Call& call, const Tensor& x, const Tensor& residual, const Tensor
   if (sum != nullptr) call.output(*sum, x.dtype, x.shape);
   if (call.traces()) return;
 
+  const bool has_gaps =
+      first_stride && !x.shape.empty() && *first_stride != x.shape.from(1).numel();
   call.launch(RmsNorm{.rows = reduced.numel(),
                       .width = gamma.numel(),
                       .dtype = x.dtype,
@@ -48,7 +52,9 @@ void normalize(Call& call, const Tensor& x, const Tensor& residual, const Tensor
                       .y = y.data,
                       .rstd = rstd.as<float>(),
                       .residual = residual.data,
-                      .sum = sum != nullptr ? sum->data : nullptr});
+                      .sum = sum != nullptr ? sum->data : nullptr,
+                      .run = has_gaps ? int64_t{reduced.from(1).numel()} : 0,
+                      .run_stride = has_gaps ? *first_stride : 0});
 }
 
 }  // namespace
@@ -56,6 +62,11 @@ void normalize(Call& call, const Tensor& x, const Tensor& residual, const Tensor
 void rms_norm(Call& call, const Tensor& x, const Tensor& gamma, double epsilon, Tensor& y,
               Tensor& rstd) {
   normalize(call, x, {}, gamma, /*gamma_offset=*/0, epsilon, y, rstd);
+}
+
+void rms_norm_of_slice(Call& call, const Strided& x, const Tensor& gamma, double epsilon, Tensor& y,
+                       Tensor& rstd) {
+  normalize(call, x.tensor, {}, gamma, /*gamma_offset=*/0, epsilon, y, rstd, nullptr, x.strides[0]);
 }
 
 void gemma_rms_norm(Call& call, const Tensor& x, const Tensor& gamma, double epsilon, Tensor& y,

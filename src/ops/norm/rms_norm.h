@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/core/call.h"
+#include "ops/core/strided.h"
 
 // Root-mean-square normalisation over the last axes of x, which are those of gamma. rstd is
 // float32, with those axes kept as 1.
@@ -8,6 +9,10 @@ namespace anynpu::ops {
 
 ANYNPU_API void rms_norm(Call& call, const Tensor& x, const Tensor& gamma, double epsilon,
                          Tensor& y, Tensor& rstd);
+
+// The same for an x whose first axis may have any stride, if gamma does not span that axis.
+ANYNPU_API void rms_norm_of_slice(Call& call, const Strided& x, const Tensor& gamma, double epsilon,
+                                  Tensor& y, Tensor& rstd);
 
 // Scales by 1 + gamma.
 ANYNPU_API void gemma_rms_norm(Call& call, const Tensor& x, const Tensor& gamma, double epsilon,

@@ -1,9 +1,11 @@
 #include <array>
+#include <cmath>
 
 #include "ops/cast/hifloat8_tables.h"
 #include "ops/core/grain.h"
 #include "ops/quant/blocks.h"
 #include "ops/quant/kernels.h"
+#include "ops/simd/buffer.h"
 #include "runtime/host/parallel.h"
 
 #define ANYNPU_SIMD_SOURCE "ops/quant/host.inc"
@@ -15,6 +17,15 @@ void run_on_host(const DynamicQuant& quant) {
   dispatch_weighted(quant.dtype, quant.smooth.dtype, [&]<class T, class W> {
     parallel_for(quant.rows, grain(quant.width * 4), [&](int64_t begin, int64_t end) {
       ANYNPU_SIMD_SELECT(quantize_rows<T, W>)(quant, begin, end);
+    });
+  });
+}
+
+void run_on_host(const EncodeRows& encode) {
+  encode.clear_unused();
+  dispatch_float(encode.dtype, [&]<class T> {
+    parallel_for(encode.rows, grain(encode.width * 4), [&](int64_t begin, int64_t end) {
+      ANYNPU_SIMD_SELECT(encode_rows<T>)(encode, begin, end);
     });
   });
 }

@@ -101,6 +101,94 @@ void quantize_rows(const DynamicQuant& quant, int64_t begin, int64_t end) {
   }
 }
 
+inline void spread(const EncodeRows::Numbers& numbers, float otherwise, int64_t width, float* to) {
+  if (numbers.stride == 0) {
+    std::fill_n(to, width, numbers.at(0, otherwise));
+  } else if (numbers.dtype == DType::kInt32 || size_of(numbers.dtype) == 1) {
+    for (int64_t i = 0; i < width; ++i) to[i] = numbers.at(i, otherwise);
+  } else {
+    dispatch_float(numbers.dtype, [&]<class T> {
+      for_each_vector(width, [&](int64_t i, int64_t count) {
+        store(to + i, load(static_cast<const T*>(numbers.data) + i, count));
+      });
+    });
+  }
+}
+
+// The values that are to be scaled.
+template <class T>
+[[gnu::flatten]] void load_row(const EncodeRows& encode, int64_t row, float* values) {
+  const int64_t width = encode.width, first = row * width;
+  const auto at = [](const void* data, int64_t i) { return static_cast<const T*>(data) + i; };
+  const float squares = sum_vectors(width, [&](int64_t i, int64_t count) {
+    Floats sum = load(at(encode.x, first + i), count);
+    if (encode.residual != nullptr) {
+      sum += load(at(encode.residual, first + i), count);
+      store(static_cast<T*>(encode.sum) + first + i, sum, count);
+    }
+    store(values + i, sum);
+    return sum * sum;
+  });
+  if (encode.gamma == nullptr) return;
+  const double mean = squares / static_cast<float>(width) + encode.epsilon;
+  const auto rstd = static_cast<float>(1 / std::sqrt(mean));
+  for_each_vector(width, [&](int64_t i, int64_t count) {
+    const Floats normal = load(values + i) * rstd * load(at(encode.gamma, i), count);
+    store(values + i, encode.beta == nullptr ? normal : normal + load(at(encode.beta, i), count));
+  });
+}
+
+// `scales` is followed by the offsets. Both are padded.
+inline void encode_row(const EncodeRows& encode, const EncodeRows::Result& result, int64_t row,
+                       const float* values, const float* scales, float* scaled) {
+  const int64_t width = encode.width;
+  const float* offsets = scales + padded(width);
+  const float most = result.row_scales != nullptr ? INFINITY : encode.codec.largest;
+  for_each_vector(width, [&](int64_t i, int64_t /*count*/) {
+    const Floats value = load(values + i), scale = load(scales + i);
+    const Floats moved = (encode.divides ? value / scale : value * scale) + load(offsets + i);
+    store(scaled + i, moved > most ? Floats{} + most : moved);
+  });
+  uint8_t* y = result.y + row * width;
+  if (result.row_scales != nullptr) {
+    return quantize_rows<float, float>({.width = width,
+                                        .x = scaled,
+                                        .codec = encode.codec,
+                                        .target = encode.codec.largest,
+                                        .y = y,
+                                        .scale = result.row_scales + row},
+                                       0, 1);
+  }
+  for (int64_t start = 0; start < width; start += kStretch) {
+    encode_stretch(
+        encode.widened_codec(), [&](int64_t i, int64_t /*count*/) { return load(scaled + start + i); },
+        std::min(kStretch, width - start), y + start);
+  }
+}
+
+template <class T>
+void encode_rows(const EncodeRows& encode, int64_t begin, int64_t end) {
+  const int64_t width = encode.width, line = padded(width);
+  const Buffer<> values(line), scaled(line), parameters(4 * line);
+  std::fill_n(parameters.at(0), 4 * line, 1.F);
+  for (int64_t i = 0; i < 2; ++i) {
+    if (encode.results[i].y == nullptr || encode.results[i].is_zeros) continue;
+    spread(encode.results[i].scale, 1, width, parameters.at(2 * i * line));
+    spread(encode.results[i].offset, -0.F, width, parameters.at((2 * i + 1) * line));
+  }
+  for (int64_t row = begin; row < end; ++row) {
+    load_row<T>(encode, row, values.at(0));
+    for (int64_t i = 0; i < 2; ++i) {
+      const EncodeRows::Result& result = encode.results[i];
+      if (result.is_zeros) {
+        std::fill_n(result.y + row * width, width, 0);
+      } else if (result.y != nullptr) {
+        encode_row(encode, result, row, values.at(0), parameters.at(2 * i * line), scaled.at(0));
+      }
+    }
+  }
+}
+
 template <class T>
 inline float peak_of(const T* x, int64_t rows, int64_t pitch, int64_t width) {
   Words peaks = {};

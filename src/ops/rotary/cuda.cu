@@ -113,8 +113,59 @@ void launch(const Rotate& rotate, cudaStream_t stream) {
   });
 }
 
+constexpr int kHeadsPerThread = 4;
+
+// A thread has one frequency of a few heads of one token. Those of the key follow the query's.
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    rotate_by_position(const __grid_constant__ RotateByPosition rotate, const int64_t batches) {
+  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const Outer at = unravel(index, {rotate.tokens, batches, rotate.frequencies});
+  const int64_t token = at[0], frequency = at[2];
+  const int64_t first = rotate.neighbours ? 2 * frequency : frequency;
+  const int64_t distance = rotate.neighbours ? 1 : rotate.frequencies;
+  await_earlier_kernels();
+  if (token >= rotate.tokens) return;
+
+  T values[kHeadsPerThread][2];
+  T* outs[kHeadsPerThread];
+#pragma unroll
+  for (int i = 0; i < kHeadsPerThread; ++i) {
+    int64_t head = at[1] * kHeadsPerThread + i;
+    const bool of_key = head >= rotate.parts[0].count;
+    const RotateByPosition::Heads heads = of_key ? rotate.parts[1] : rotate.parts[0];
+    if (of_key) head -= rotate.parts[0].count;
+    outs[i] = nullptr;
+    if (head >= heads.count) continue;
+    const int64_t column = head * rotate.head_size + first;
+    const T* x = static_cast<const T*>(heads.x) + token * heads.x_stride + column;
+    values[i][0] = x[0];
+    values[i][1] = x[distance];
+    outs[i] = static_cast<T*>(heads.out) + token * heads.out_stride + column;
+  }
+  const RotateByPosition::Angle angle = rotate.angle(token, frequency);
+  const auto cos = static_cast<float>(T(angle.cos)), sin = static_cast<float>(T(angle.sin));
+#pragma unroll
+  for (int i = 0; i < kHeadsPerThread; ++i) {
+    if (outs[i] == nullptr) continue;
+    const auto a = static_cast<float>(values[i][0]), b = static_cast<float>(values[i][1]);
+    outs[i][0] = T(a * cos - b * sin);
+    outs[i][distance] = T(b * cos + a * sin);
+  }
+}
+
+void launch_by_position(const RotateByPosition& rotate, cudaStream_t stream) {
+  const int64_t heads = std::max<int64_t>(rotate.parts[0].count + rotate.parts[1].count, 1);
+  const int64_t batches = ceil_div(heads, kHeadsPerThread);
+  const Grid grid{ceil_div(rotate.tokens * batches * rotate.frequencies, kThreads), kThreads};
+  dispatch_float(rotate.dtype, [&]<class T>() {
+    launch_grid(rotate_by_position<T>, grid, stream, rotate, batches);
+  });
+}
+
 }  // namespace
 
+ANYNPU_CUDA_KERNEL(RotateByPosition, launch_by_position);
 ANYNPU_CUDA_KERNEL(Rotate, launch);
 ANYNPU_CUDA_KERNEL(AngleGrad, launch_for_each<AngleGrad>);
 

@@ -1,4 +1,5 @@
 #include <utility>
+#include <vector>
 
 #include "ops/core/grain.h"
 #include "ops/rotary/kernels.h"
@@ -14,6 +15,16 @@ void run_on_host(const Rotate& rotate) {
   dispatch_float(rotate.dtype, [&]<class T> {
     parallel_for(rows, grain(rotate.width * 4), [&](int64_t begin, int64_t end) {
       ANYNPU_SIMD_SELECT(rotate_rows<T>)(rotate, begin, end);
+    });
+  });
+}
+
+void run_on_host(const RotateByPosition& rotate) {
+  const int64_t width = (rotate.parts[0].count + rotate.parts[1].count) * rotate.head_size;
+  dispatch_float(rotate.dtype, [&]<class T> {
+    parallel_for(rotate.tokens, grain(width * 4), [&](int64_t begin, int64_t end) {
+      std::vector<T> angles(4 * rotate.frequencies);
+      ANYNPU_SIMD_SELECT(rotate_tokens<T>)(rotate, begin, end, angles.data());
     });
   });
 }

@@ -56,3 +56,30 @@ template <class T>
     if (++at[2] == rotate.sizes[2]) at = unravel(row + 1, rotate.sizes);
   }
 }
+
+// `cos` has room for a row of cosines and one of sines.
+template <class T>
+void rotate_tokens(const RotateByPosition& rotate, int64_t begin, int64_t end, T* cos) {
+  const int64_t frequencies = rotate.frequencies, width = 2 * frequencies;
+  T* sin = cos + width;
+  for (int64_t token = begin; token < end; ++token) {
+    for (int64_t i = 0; i < frequencies; ++i) {
+      const RotateByPosition::Angle angle = rotate.angle(token, i);
+      const int64_t first = rotate.neighbours ? 2 * i : i;
+      const int64_t second = first + (rotate.neighbours ? 1 : frequencies);
+      cos[first] = cos[second] = T(angle.cos);
+      sin[first] = sin[second] = T(angle.sin);
+    }
+    for (const RotateByPosition::Heads& heads : rotate.parts) {
+      const T* x = static_cast<const T*>(heads.x) + token * heads.x_stride;
+      T* out = static_cast<T*>(heads.out) + token * heads.out_stride;
+      for (int64_t i = 0; i < heads.count * rotate.head_size; i += rotate.head_size) {
+        if (rotate.neighbours) {
+          rotate_neighbours(x + i, cos, sin, out + i, width, /*backward=*/false);
+        } else {
+          rotate_group(x + i, cos, sin, out + i, frequencies, /*backward=*/false);
+        }
+      }
+    }
+  }
+}

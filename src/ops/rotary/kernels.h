@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "ops/core/dispatch.h"
+#include "runtime/status.h"
 
 namespace anynpu::ops {
 
@@ -82,6 +83,53 @@ struct AngleGrad {
   }
 };
 
+// Rotates the first 2 * frequencies values of each head of a query and a key, by the row of a
+// cache that the token's position names. A position outside the cache is reported, and counts as 0.
+struct RotateByPosition {
+  static constexpr std::string_view kName = "RotateByPosition";
+
+  // [tokens, heads * head_size], with strides in elements. `out` may be x itself.
+  struct Heads {
+    const void* x = nullptr;
+    void* out = nullptr;
+    int64_t x_stride = 0, out_stride = 0;
+    int64_t count = 0;
+  };
+  struct Angle {
+    float cos, sin;
+  };
+
+  int64_t tokens = 0, head_size = 0, frequencies = 0;
+  bool neighbours = false;  // Else a pair is `frequencies` apart.
+  DType dtype = DType::kFloat32;
+  std::array<Heads, 2> parts{};
+
+  FloatArray cache;  // [cache_rows, 2, frequencies]
+  int64_t cache_rows = 0;
+  // [sections, tokens]. Each section has some frequencies: a range of them, or every third.
+  IntArray positions;
+  std::array<int64_t, 4> section_sizes{};
+  bool interleaves_sections = false;
+  Reporter report;
+
+  ANYNPU_HOST_DEVICE Angle angle(int64_t token, int64_t frequency) const {
+    int64_t section = 0;
+    if (interleaves_sections) {
+      section = frequency / 3 < section_sizes[frequency % 3] ? frequency % 3 : 0;
+    } else {
+      for (int64_t end = section_sizes[0]; end <= frequency;) end += section_sizes[++section];
+    }
+    int64_t row = positions[section * tokens + token];
+    if (row < 0 || row >= cache_rows) {
+      report(row, cache_rows);
+      row = 0;
+    }
+    return {cache[2 * row * frequencies + frequency],
+            cache[(2 * row + 1) * frequencies + frequency]};
+  }
+};
+
 void run_on_host(const Rotate& rotate);
+ANYNPU_API void run_on_host(const RotateByPosition& rotate);
 
 }  // namespace anynpu::ops

@@ -6,6 +6,12 @@
 namespace anynpu::backend::norm {
 namespace {
 
+// Models normalise slices of one projection, such as the heads of a query.
+void rms_norm(Op& op, In self, In gamma, double epsilon, Out y, Out rstd) {
+  const ops::Strided x = op.strided(self, std::max(self.rank() - 1, gamma.rank()));
+  ops::rms_norm_of_slice(op, x, op.dense(gamma), epsilon, y, rstd);
+}
+
 void add_rms_norm_cast(Op& op, In x1, In x2, In gamma, double epsilon, Out wide, Out y, Out rstd,
                        Out sum) {
   op.check_tensor(x1, kHalves);
@@ -39,7 +45,7 @@ const Operator kRmsNorm({
     .summary = "`self * rstd * gamma` over the last axes, which are those of `gamma`, and `rstd` "
                "in float32.",
     .examples = "half(n, 32), half(32)",
-    .body = ops::rms_norm,
+    .body = rms_norm,
     .gradient = {.inputs = "self gamma",
                  .saves = "self gamma 1",
                  .formula =

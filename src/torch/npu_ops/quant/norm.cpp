@@ -1,23 +1,11 @@
 // Operators that quantise a normalised x, which they keep in float32.
 
-#include <ATen/TensorOperators.h>
-
-#include "ops/norm/rms_norm.h"
-#include "ops/quant/dynamic_quant.h"
 #include "torch/npu_ops/core/record.h"
-#include "torch/npu_ops/quant/arithmetic.h"
 #include "torch/npu_ops/quant/options.h"
+#include "torch/npu_ops/quant/rows.h"
 
 namespace anynpu::backend::quant {
 namespace {
-
-Tensor normalized(Op& op, const Tensor& x, const Tensor& gamma, In beta, double epsilon) {
-  ops::Tensor normal, rstd;
-  ops::rms_norm(op, op.dense("x", x.to(at::kFloat)), op.dense("gamma", gamma.to(at::kFloat)),
-                epsilon, normal, rstd);
-  const Tensor y = op.made(normal);
-  return beta.present() ? y.add_(beta->view(gamma.sizes())) : y;
-}
 
 void rms_norm_quant(Op& op, In x, In gamma, In beta, In scale, In offset, double epsilon,
                     MaybeInt /*dst_dtype*/, Out y) {
@@ -41,8 +29,10 @@ void rms_norm_quant(Op& op, In x, In gamma, In beta, In scale, In offset, double
   declare_codes(op, y, x.shape, dtype);
   if (op.traces()) return;
 
-  const Tensor values = normalized(op, *x, gamma->flatten(), beta, epsilon);
-  y = convert_to_codes(op, rescale(values, Scaling::kDivide, *scale, *offset), dtype);
+  RowEncoder encoder(op, x, width, dtype, Scaling::kDivide);
+  encoder.normalize(gamma, beta, epsilon);
+  encoder.encode(scale, offset, y);
+  encoder.launch();
 }
 
 void add_rms_norm_quant(Op& op, In x1, In x2, In gamma, In scales1, In zero_points1, In beta,
@@ -78,12 +68,12 @@ void add_rms_norm_quant(Op& op, In x1, In x2, In gamma, In scales1, In zero_poin
   Op::result(sum, x1.dtype, x1.shape);
   if (op.traces()) return;
 
-  sum = x1->to(at::kFloat) + *x2;
-  const Tensor y = normalized(op, *sum, *gamma, beta, epsilon);
-  const Scaling scaling = div_mode ? Scaling::kDivide : Scaling::kMultiply;
-  y1 = convert_to_codes(op, rescale(y, scaling, *scales1, *zero_points1), dtype);
-  y2 = scales2.present() ? convert_to_codes(op, rescale(y, scaling, *scales2, *zero_points2), dtype)
-                         : y1->new_zeros(y.sizes());
+  RowEncoder encoder(op, x1, row.numel(), dtype, div_mode ? Scaling::kDivide : Scaling::kMultiply);
+  encoder.add_residual(x2, sum);
+  encoder.normalize(gamma, beta, epsilon);
+  encoder.encode(scales1, zero_points1, y1);
+  scales2.present() ? encoder.encode(scales2, zero_points2, y2) : encoder.zeros(y2);
+  encoder.launch();
 }
 
 // Which of the two quantised results are wanted.
@@ -129,19 +119,17 @@ void add_rms_norm_dynamic_quant(Op& op, Out y1, Out y2, Out sum, Out scale1, Out
   Op::result(sum, x1.dtype, x1.shape);
   if (op.traces()) return;
 
-  sum = x1->to(at::kFloat) + *x2;
-  const ops::Tensor y = op.dense("x1", normalized(op, *sum, *gamma, beta, epsilon));
+  RowEncoder encoder(op, x1, x1.shape[-1], dtype, Scaling::kMultiply);
+  encoder.add_residual(x2, sum);
+  encoder.normalize(gamma, beta, epsilon);
   for (size_t i = 0; i < wanted.size(); ++i) {
-    if (!wanted[i]) {
-      for (Output* each : {codes[i], scales[i]}) {
-        *each = x1->new_zeros({}, to_scalar_type(each->dtype));
-      }
-      continue;
+    if (wanted[i]) {
+      encoder.encode(smooth[i], {}, *codes[i], scales[i]);
+    } else {
+      encoder.leave_out(*codes[i], *scales[i]);
     }
-    const Tensor factors = smooth[i].present() ? smooth[i]->to(at::kFloat) : Tensor();
-    ops::quantize_rows_to(op, y, op.dense(smooth[i].name, factors), {}, dtype, 0, *codes[i],
-                          *scales[i]);
   }
+  encoder.launch();
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include "torch/npu_ops/core/record.h"
 #include "torch/npu_ops/quant/arithmetic.h"
 #include "torch/npu_ops/quant/options.h"
+#include "torch/npu_ops/quant/rows.h"
 
 namespace anynpu::backend::quant {
 namespace {
@@ -85,8 +86,17 @@ void quantize_along_axis(Op& op, In self, In scales, In zero_points, int64_t /*d
     return values.present() ? values->reshape(plain(aligned(values))) : Tensor();
   };
   const Scaling scaling = div_mode ? Scaling::kDivide : Scaling::kMultiply;
-  y = convert_to_codes(op, rescale(*self, scaling, along_axis(scales), along_axis(zero_points)),
-                       type);
+  const bool by_column =
+      axis == -1 || axis == self.rank() - 1 ||
+      (scales.numel() == 1 && (!zero_points.present() || zero_points.numel() == 1));
+  if (by_column && type != kUInt8 && type != kInt32) {
+    RowEncoder encoder(op, self, self.shape[-1], type, scaling);
+    encoder.encode(scales, zero_points, y);
+    encoder.launch();
+  } else {
+    y = convert_to_codes(op, rescale(*self, scaling, along_axis(scales), along_axis(zero_points)),
+                         type);
+  }
   if (!div_mode) keep_nz_format(op, self, y);
 }
 

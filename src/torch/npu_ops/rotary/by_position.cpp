@@ -1,12 +1,10 @@
 // Rotations by angles that are looked up in a cache.
 
-#include <ATen/ops/cat.h>
-
 #include <algorithm>
 #include <numeric>
 
 #include "ops/core/limits.h"
-#include "torch/npu_ops/core/indices.h"
+#include "ops/rotary/kernels.h"
 #include "torch/npu_ops/core/record.h"
 #include "torch/npu_ops/rotary/rotary.h"
 
@@ -32,48 +30,29 @@ void check_lookup(const Op& op, In positions, In query, In key, In cache, Size t
   }
 }
 
-// The rows of the cache that `positions` name, as [*positions.shape, 2, frequencies].
-Tensor look_up_angles(Op& op, const Tensor& positions, const Tensor& cache) {
-  const Tensor rows =
-      checked_indices(op, positions, {.bound = cache.size(0)},
-                      "positions must be within the {bound} rows of cos_sin_cache, got {value}");
-  return cache.index_select(0, rows.flatten())
-      .unflatten(1, {2, cache.size(1) / 2})
-      .unflatten(0, positions.sizes());
+// With one section, and no heads yet.
+ops::RotateByPosition rotation(Op& op, In positions, In cache, Size tokens, int64_t head_size,
+                               DType dtype, bool neighbours) {
+  const ops::Tensor rows = op.dense(positions), angles = op.dense(cache);
+  const int64_t frequencies = cache.shape[1] / 2;
+  return {.tokens = tokens,
+          .head_size = head_size,
+          .frequencies = frequencies,
+          .neighbours = neighbours,
+          .dtype = dtype,
+          .cache = {angles.data, angles.dtype},
+          .cache_rows = cache.shape[0],
+          .positions = {rows.data, rows.dtype},
+          .section_sizes = {frequencies},
+          .report = op.reporter(
+              "positions must be within the {bound} rows of cos_sin_cache, got {value}")};
 }
 
-// Each frequency takes its angles from one row of positions.
-Tensor merge_sections(const Tensor& angles, Ints sections, bool interleaved) {
-  Tensor merged = angles[0];
-  int64_t begin = sections[0];
-  for (int64_t row = 1; row < angles.size(0); begin += sections[row++]) {
-    const auto section = [&](const Tensor& all) {
-      return interleaved ? all.slice(-1, row, 3 * sections[row], 3)
-                         : all.narrow(-1, begin, sections[row]);
-    };
-    section(merged).copy_(section(angles[row]));
-  }
-  return merged;
-}
-
-// Rotates the start of each head in place. `angles` is [tokens, 2, frequencies].
-void rotate_heads(Op& op, const Tensor& query, const Tensor& key, const Tensor& angles,
-                  int64_t head_size, ops::RotaryMode mode) {
-  const int64_t tokens = angles.size(0), width = 2 * angles.size(2);
-  if (tokens == 0) return;
-  // Both values of a pair get its angle.
-  const int64_t axis = mode == ops::RotaryMode::kHalf ? 2 : 3;
-  const Tensor cast = angles.to(query.scalar_type()).unsqueeze(axis);
-  const Tensor full = at::cat({cast, cast}, axis).reshape({tokens, 2, width});
-  const Arg cos = op.describe("cos", full.narrow(1, 0, 1)),
-            sin = op.describe("sin", full.narrow(1, 1, 1));
-  for (const Tensor& x : {query, key}) {
-    const Tensor heads = x.reshape({tokens, x.numel() / tokens / head_size, head_size});
-    const Arg start = op.describe("the heads", heads.narrow(2, 0, width));
-    ops::rotate_in_place(op, op.in_place(start, 1), angles_for(op, start, cos, sin, mode));
-    op.write_back();
-    if (!heads.is_alias_of(x)) x.copy_(heads.view_as(x));
-  }
+// Both are [tokens, heads * head_size].
+ops::RotateByPosition::Heads heads_from(const ops::Strided& x, const ops::Strided& out,
+                                        int64_t head_size) {
+  return {x.tensor.data, out.tensor.data, x.strides[0], out.strides[0],
+          x.tensor.shape[1] / head_size};
 }
 
 void limit_mrope(const Op& op, In query, In cache, int64_t head_size, Ints sections, bool plain,
@@ -125,12 +104,17 @@ void mrope(Op& op, In positions, In query, In key, In cache, int64_t head_size, 
   Op::result(new_key, key.dtype, key.shape);
   if (op.traces()) return;
 
-  const Tensor angles = look_up_angles(op, *positions, *cache);
-  new_query = query->clone(c10::MemoryFormat::Contiguous);
-  new_key = key->clone(c10::MemoryFormat::Contiguous);
-  rotate_heads(op, *new_query, *new_key,
-               plain ? angles : merge_sections(angles, sections, order == "interleave"), head_size,
-               mode);
+  ops::RotateByPosition rotate = rotation(op, positions, cache, query.shape[0], head_size,
+                                          query.dtype, mode != ops::RotaryMode::kHalf);
+  if (!plain) std::ranges::copy(sections, rotate.section_sizes.begin());
+  rotate.interleaves_sections = !plain && order == "interleave";
+  const auto part = [&](In x, Out out) {
+    op.output(out, x.dtype, x.shape);
+    if (cache.shape[1] != head_size) op.made(out).copy_(*x);
+    return heads_from(op.strided(x, 1), ops::Strided(out), head_size);
+  };
+  rotate.parts = {part(query, new_query), part(key, new_key)};
+  op.launch(rotate);
 }
 
 void rotary_embedding(Op& op, In positions, In query, In key, int64_t head_size, In cache,
@@ -142,10 +126,23 @@ void rotary_embedding(Op& op, In positions, In query, In key, int64_t head_size,
                "with is_neox_style: a head is as wide as cos_sin_cache");
   op.limit(rules::kRotaryLayout, !is_partial || is_neox_style,
            "RopeOperation setup failed: head_size is ", head_size, " for ", cache);
-  if (op.traces()) return;
+  if (op.traces() || positions.shape.empty()) return;
 
-  rotate_heads(op, *query, *key, look_up_angles(op, positions->flatten(), *cache), head_size,
-               is_neox_style ? ops::RotaryMode::kHalf : ops::RotaryMode::kInterleave);
+  const int64_t tokens = positions.numel();
+  ops::RotateByPosition rotate =
+      rotation(op, positions, cache, tokens, head_size, query.dtype, !is_neox_style);
+  const std::array given{*query, *key};
+  std::array<Tensor, 2> rows;
+  for (size_t i = 0; i < given.size(); ++i) {
+    rows[i] = given[i].reshape({tokens, given[i].numel() / tokens});
+    const ops::Strided both = op.in_place(op.describe("the heads", rows[i]), 1);
+    rotate.parts[i] = heads_from(both, both, head_size);
+  }
+  op.launch(rotate);
+  op.write_back();
+  for (size_t i = 0; i < given.size(); ++i) {
+    if (!rows[i].is_alias_of(given[i])) given[i].copy_(rows[i].view_as(given[i]));
+  }
 }
 
 }  // namespace
