@@ -119,6 +119,17 @@ struct QuantizedMatmul {
   }
 };
 
+// Host only: some columns of a weight for float inputs, as the floats that they stand for. They are
+// contiguous, and transposed if the weight is.
+struct ExpandColumns {
+  static constexpr std::string_view kName = "ExpandColumns";
+
+  QuantizedMatmul product;  // Without rows or a result.
+  int64_t first = 0, count = 0;
+  void* out = nullptr;
+};
+
 ANYNPU_API void run_on_host(const QuantizedMatmul& product);
+ANYNPU_API void run_on_host(const ExpandColumns& expand);
 
 }  // namespace anynpu::ops

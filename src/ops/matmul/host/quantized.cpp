@@ -11,6 +11,8 @@
 
 namespace anynpu::ops {
 
+using quantized::kJobColumns;
+
 void run_on_host(const QuantizedMatmul& product) {
   using quantized::Method;
   quantized::HostPlan plan(product);
@@ -31,7 +33,7 @@ void run_on_host(const QuantizedMatmul& product) {
 
   // Along the outputs, memory is read fastest in long pieces, so each thread has one range of them.
   // Else it takes the next job, since a thread may be held up.
-  constexpr int64_t kJobColumns = 128, kMostColumns = 4096;
+  constexpr int64_t kMostColumns = 4096;
   const auto multiply = ANYNPU_SIMD_SELECT(products::multiply);
   const int64_t column_jobs = (outputs + kJobColumns - 1) / kJobColumns;
   const int64_t jobs = row_jobs * column_jobs;
@@ -50,6 +52,16 @@ void run_on_host(const QuantizedMatmul& product) {
           {row, std::min(job_rows, rows - row), column, std::min(kJobColumns, outputs - column)});
     }
   });
+}
+
+void run_on_host(const ExpandColumns& expand) {
+  const auto run = ANYNPU_SIMD_SELECT(products::expand_columns);
+  parallel_for((expand.count + kJobColumns - 1) / kJobColumns,
+               grain(kJobColumns * expand.product.inputs), [&](int64_t begin, int64_t end) {
+                 for (int64_t first = begin * kJobColumns; first < end * kJobColumns;
+                      first += kJobColumns)
+                   run(expand, first, std::min(kJobColumns, expand.count - first));
+               });
 }
 
 }  // namespace anynpu::ops

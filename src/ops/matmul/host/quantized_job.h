@@ -10,6 +10,7 @@
 namespace anynpu::ops::quantized {
 
 inline constexpr int64_t kExactTerms = 1024;
+inline constexpr int64_t kJobColumns = 128;
 inline constexpr int64_t kStripMultiple = 192;  // Whole strips on every SIMD target.
 
 enum class Method : uint8_t {

@@ -115,3 +115,27 @@ inline void multiply_by_tiles(const QuantizedMatmul& product, const HostPlan& pl
                  totals.at((first - job.first_row) * width), 1, kVectors * kLanes);
   });
 }
+
+// `first` counts from the kernel's first column.
+inline void expand_columns(const ExpandColumns& expand, int64_t first, int64_t columns) {
+  const QuantizedMatmul& product = expand.product;
+  const HostJob job{.first_column = expand.first + first, .columns = columns};
+  const bool transposed = product.weight.transposed;
+  const int64_t step = transposed ? kTileDepth : padded(columns);
+  const Buffer<> tile(kTileDepth * padded(columns));
+  RunParameters parameters(product, job);
+  for (int64_t k = 0; k < product.inputs; k += kTileDepth) {
+    const int64_t depth = std::min(kTileDepth, product.inputs - k);
+    (product.weight.bits == 4 ? expand_tile<4> : expand_tile<8>)(product, job, parameters, k, depth,
+                                                                 tile.at(0), step);
+    dispatch_float(product.dtype, [&]<class T> {
+      for (int64_t line = 0; line < (transposed ? columns : depth); ++line) {
+        T* out = static_cast<T*>(expand.out) + (transposed ? (first + line) * product.inputs + k
+                                                           : (k + line) * expand.count + first);
+        for_each_vector(transposed ? depth : columns, [&](int64_t i, int64_t count) {
+          store(out + i, load(tile.at(line * step + i)), count);
+        });
+      }
+    });
+  }
+}

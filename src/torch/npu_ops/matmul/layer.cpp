@@ -78,6 +78,31 @@ Tensor float_product(const Tensor& x, const Tensor& weight, const Tensor& bias,
   return (bias.defined() ? sums.add_(bias) : sums).to(result);
 }
 
+// A CPU with 16-bit arithmetic multiplies many rows faster than our kernel, which uses float32.
+bool is_faster_by_slices(const Tensor& x) {
+  constexpr int64_t kManyRows = 48;
+  return on_host() && x.element_size() == 2 && x.numel() >= kManyRows * x.size(-1) &&
+         !is_faster_in_float32(x.flatten(0, -2));
+}
+
+// Expands only as many columns of the weight at a time as a cache holds.
+Tensor product_by_slices(const Layer& layer, const Tensor& rows) {
+  constexpr int64_t kSliceValues = 1 << 21, kStep = 256;
+  const int64_t outputs = layer.outputs();
+  const int64_t width =
+      std::min(round_up(std::max<int64_t>(kSliceValues / layer.inputs(), 1), kStep), outputs);
+  const Tensor buffer = rows.new_empty({layer.inputs() * width});
+  const Tensor y = rows.new_empty({rows.size(0), outputs});
+  for (int64_t first = 0; first < outputs; first += width) {
+    const int64_t count = std::min(width, outputs - first);
+    const Tensor bias = layer.bias.defined() ? layer.bias.narrow(-1, first, count) : Tensor();
+    y.narrow(1, first, count)
+        .copy_(float_product(rows, expand_columns(layer, first, count, buffer), bias,
+                             rows.scalar_type()));
+  }
+  return y;
+}
+
 }  // namespace
 
 void multiply_into(Tensor out, const Tensor& x, const Tensor& weight) {
@@ -134,10 +159,16 @@ Tensor Layer::matrix(c10::ScalarType input) const {
 }
 
 Tensor Layer::apply(const Tensor& x, DType result, const Tensor& token_scale) const {
-  if (fits_quantized_product(*this, x)) return quantized_product(*this, x, result, token_scale);
+  const bool fits_kernel = fits_quantized_product(*this, x);
+  // With a float32 bias or result, PyTorch would widen both sides too.
+  const bool by_slices = fits_kernel && is_faster_by_slices(x) &&
+                         to_scalar_type(result) == x.scalar_type() &&
+                         (!bias.defined() || bias.scalar_type() == x.scalar_type());
+  if (fits_kernel && !by_slices) return quantized_product(*this, x, result, token_scale);
   c10::DimVector shape(x.sizes());
   shape.back() = outputs();
   const Tensor rows = x.flatten(0, -2);
+  if (by_slices) return product_by_slices(*this, rows).view(shape);
   if (x.is_floating_point()) {
     return float_product(rows, matrix(x.scalar_type()), bias, to_scalar_type(result)).view(shape);
   }

@@ -124,4 +124,19 @@ Tensor quantized_product(const Layer& layer, const Tensor& x, DType result,
   return call.made(y);
 }
 
+Tensor expand_columns(const Layer& layer, int64_t first, int64_t count, const Tensor& buffer) {
+  TorchCall call("quantized_matmul", buffer);
+  const ops::Tensor out = call.dense("the buffer", buffer);
+  const int64_t inputs = layer.inputs();
+  call.launch(ops::ExpandColumns{.product = {.dtype = out.dtype,
+                                             .inputs = static_cast<int32_t>(inputs),
+                                             .outputs = static_cast<int32_t>(layer.outputs()),
+                                             .weight = integer_weight(call, layer)},
+                                 .first = first,
+                                 .count = count,
+                                 .out = out.data});
+  return lies_transposed(layer) ? buffer.as_strided({inputs, count}, {1, inputs})
+                                : buffer.as_strided({inputs, count}, {count, 1});
+}
+
 }  // namespace anynpu::backend::matmul
