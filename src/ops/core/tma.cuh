@@ -5,7 +5,7 @@
 #include <array>
 #include <cstdint>
 
-#include "ops/core/grid.cuh"
+#include "ops/core/mma.cuh"
 
 // Hopper's tensor copy engine, and the barriers in shared memory that pace it.
 //
@@ -18,13 +18,11 @@ inline constexpr int kPanelRowBytes = 128;
 inline constexpr int kPanelAlignment = 1024;
 
 // For copies of `rows` rows of one panel, from 16-bit elements. The innermost axis comes first, and
-// `strides` are those of the others, in elements. What lies outside the sizes reads as zero.
+// `strides` are those of the others, in elements. What lies outside the sizes reads as zero. Rows
+// of 32 or 64 bytes have their own order of pieces.
 CUtensorMap panel_map(const void* data, const std::array<int64_t, 4>& sizes,
-                      const std::array<int64_t, 3>& strides, int rows);
-
-__device__ inline uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
+                      const std::array<int64_t, 3>& strides, int rows,
+                      int row_bytes = kPanelRowBytes);
 
 // Orders this thread's ordinary writes to shared memory before the copy engine and tensor cores.
 __device__ inline void publish_shared_writes() {
@@ -104,6 +102,15 @@ __device__ inline void load_panel(uint32_t target, const CUtensorMap& map, int c
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
       "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(target),
       "l"(&map), "r"(column), "r"(row), "r"(axis2), "r"(axis3), "r"(done.address())
+      : "memory");
+}
+
+// Likewise for plain bytes.
+__device__ inline void load_bytes(uint32_t target, const void* source, int bytes, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(target),
+      "l"(source), "r"(bytes), "r"(done.address())
       : "memory");
 }
 

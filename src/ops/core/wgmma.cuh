@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "ops/core/half.h"
 #include "ops/core/tma.cuh"
 
 // Hopper's asynchronous matrix products, which a warpgroup of four warps issues together.
@@ -11,9 +10,7 @@ namespace anynpu::ops::hopper {
 
 inline constexpr int kGroupWarps = 4;
 inline constexpr int kGroupThreads = kGroupWarps * kWarpSize;
-inline constexpr int kWarpRows = 16;
 inline constexpr int kGroupRows = kGroupWarps * kWarpRows;
-inline constexpr int kStepDepth = 16;  // What one instruction takes of the inner dimension.
 
 // Lane 0's value. The compiler can then keep it, and what follows from it, in uniform registers.
 __device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
@@ -26,41 +23,6 @@ __device__ void shrink_registers() {
 template <int kRegisters>
 __device__ void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
-}
-
-// One thread's share of 64 rows of float32. Each warp has 16 rows, and each four lanes two of them.
-template <int kColumns>
-struct Accumulator {
-  static constexpr int kCount = kColumns / 2;
-
-  float values[kCount];
-
-  // Value i is in the warp's row `lane_row() + 8 * half(i)` and column `lane_column() + column(i)`.
-  static constexpr int half(int i) { return i / 2 % 2; }
-  static constexpr int column(int i) { return i / 4 * 8 + i % 2; }
-
-  // Keeps the compiler from moving uses of the values across this point.
-  __device__ void pin() {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
-  }
-
-  __device__ void clear() {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) values[i] = 0;
-  }
-};
-
-__device__ inline int lane_row() { return lane_id() / 4; }
-__device__ inline int lane_column() { return lane_id() % 4 * 2; }
-
-template <class T>
-__device__ uint32_t rounded_pair(float first, float second) {
-  if constexpr (std::is_same_v<T, Float16>) {
-    return bit_cast<uint32_t>(__floats2half2_rn(first, second));
-  } else {
-    return bit_cast<uint32_t>(__floats2bfloat162_rn(first, second));
-  }
 }
 
 // A left operand in registers: pairs of 16-bit values, in an Accumulator's order.
@@ -83,11 +45,7 @@ struct RegisterTile {
 #pragma unroll
     for (int step = 0; step < kColumns / kStepDepth; ++step) {
       const int piece = (step % 4 * 2 + lane_id() / 16) ^ (row % 8);
-      uint32_t* to = pairs + 4 * step;
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                   : "r"(shared_address(&tile.pieces[step / 4][row][piece]))
-                   : "memory");
+      load_matrices(pairs + 4 * step, shared_address(&tile.pieces[step / 4][row][piece]));
     }
   }
 
@@ -97,13 +55,7 @@ struct RegisterTile {
   }
 };
 
-// Four matrices of 8 by 8 16-bit values, transposed on the way. Each lane names one row in memory.
-__device__ inline void load_transposed(uint32_t (&to)[4], uint32_t row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-               : "r"(row)
-               : "memory");
-}
+// The inverse of load_transposed().
 __device__ inline void store_transposed(void* row, uint4 from) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                    shared_address(row)),

@@ -51,6 +51,15 @@ struct GroupedMatmul {
   int64_t weight_stride = 0;  // In bytes, as is the next.
   int64_t group_stride = 0;
 
+  // With `bits`, x holds 16-bit floats and is not picked, and the weight integers, as in an
+  // IntegerWeight. Its parameters are [groups, runs, outputs]. Not with an epilogue.
+  struct Integers {
+    int32_t bits = 0;
+    int32_t run = 0;
+    const void* scale = nullptr;
+    const void* offset = nullptr;
+  } integers;
+
   // The product is (sum + sum_bias) * scale * row_scale + bias. Each may be absent, and all but
   // `row_scale` are [groups, outputs]. Not with an epilogue.
   const int32_t* sum_bias = nullptr;

@@ -2,25 +2,10 @@
 
 #include <numbers>
 
-#include "ops/attention/cuda/softmax.cuh"
+#include "ops/attention/cuda/store.cuh"
 #include "ops/attention/cuda/tiles.cuh"
 
 namespace anynpu::ops::attention {
-
-// Swaps `words[i]` of lane j with `words[j]` of lane i, among the four lanes of a row.
-__device__ __forceinline__ void transpose_in_row(uint32_t (&words)[4]) {
-#pragma unroll
-  for (int bit = 1; bit <= 2; bit *= 2) {
-    const bool upper = (lane_id() & bit) != 0;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if ((i & bit) != 0) continue;
-      const uint32_t got = __shfl_xor_sync(kAllLanes, upper ? words[i] : words[i + bit], bit);
-      words[i] = upper ? got : words[i];
-      words[i + bit] = upper ? words[i + bit] : got;
-    }
-  }
-}
 
 // A warpgroup that computes 64 rows of each of its block's jobs.
 //
@@ -55,7 +40,7 @@ class Consumer {
       if constexpr (!Shape::kQueryInRegisters) shared_.queries.release(job_turn_++);
 
       const Job done = job_;
-      const RowFactors factors = softmax_.finish(attention_.scale);
+      const RowFactors factors = softmax_.finish(late_scale());
       store_statistics(done);
       take_job();
       if (__any_sync(kAllLanes, job_.steps == 0)) {
@@ -74,7 +59,13 @@ class Consumer {
 
  private:
   __device__ int group() const { return warp_ / hopper::kGroupWarps; }
-  __device__ int warp_row() const { return warp_ * hopper::kWarpRows; }
+  __device__ int warp_row() const { return warp_ * kWarpRows; }
+  // Terms are added to scores that are scaled already.
+  __device__ float late_scale() const { return Shape::kHasTerms ? 1 : attention_.scale; }
+  __device__ auto terms() const {
+    return Terms<T, false>(attention_, attention_.segments[job_.segment], job_.item, job_.head,
+                           shared_.bias[warp_]);
+  }
 
   // Hardware barrier 1 + g is where warpgroup g waits for the other.
   __device__ void await_turn() const {
@@ -92,6 +83,9 @@ class Consumer {
     high_ = segment.high + job_.row + warp_row();
     keys_ = segment.keys;
     softmax_ = {};
+    if constexpr (Shape::kHasTerms) {
+      if (job_.steps > 0) terms().start_bias(job_.row + warp_row(), job_.key);
+    }
     if constexpr (Shape::kQueryInRegisters) {
       query_.load(shared_.query, warp_row());
       query_.pin();
@@ -125,11 +119,22 @@ class Consumer {
 
   template <int kLater>
   __device__ __forceinline__ RowFactors finish_scores() {
+    TermBits bits;
+    const int row = job_.row + warp_row();
+    if constexpr (Shape::kHasTerms) bits = terms().bits_of(row, job_.key);
     hopper::finish_product<kLater>(scores_);
     shared_.keys.release(turn_);
+    if constexpr (Shape::kHasTerms) {
+      terms().complete(scores_, bits);
+      if (job_.steps > 1) terms().start_bias(row, job_.key - Shape::kKeys);
+    }
     hide(scores_, low_ - job_.key, high_ - job_.key, keys_ - job_.key);
-    const RowFactors factors =
-        softmax_.add(scores_, attention_.scale * std::numbers::log2e_v<float>);
+    const RowFactors factors = softmax_.add(scores_, late_scale() * std::numbers::log2e_v<float>);
+    if (Shape::kHasTerms && attention_.kept_scale != 0) {
+      for_each_bit<false>(bits.kept, [&](int i, bool kept) {
+        if (!kept) scores_.values[i] = 0;
+      });
+    }
     scores_.pin();
     return factors;
   }
@@ -149,7 +154,7 @@ class Consumer {
   // The token of one of this thread's two rows; -1 beyond the segment.
   __device__ int token_of(const Job& job, int half) const {
     const AttentionForward::Segment& segment = attention_.segments[job.segment];
-    const int row = job.row + warp_row() + hopper::lane_row() + 8 * half;
+    const int row = job.row + warp_row() + lane_row() + 8 * half;
     return row < segment.rows ? segment.first_row + row : -1;
   }
 
@@ -162,41 +167,22 @@ class Consumer {
       const int64_t row = head * attention_.query.tokens + token;
       const float max = softmax_.max[half], sum = softmax_.sum[half];
       if (attention_.with_copies) {
-        const int64_t place = row * AttentionForward::kCopies + hopper::lane_column();
+        const int64_t place = row * AttentionForward::kCopies + lane_column();
         *reinterpret_cast<float2*>(attention_.max + place) = {max, max};
         *reinterpret_cast<float2*>(attention_.sum + place) = {sum, sum};
-      } else if (hopper::lane_column() == 0) {
+      } else if (lane_column() == 0) {
         attention_.max[row] = max;
         attention_.sum[row] = sum;
       }
     }
   }
 
-  // Each lane collects eight adjacent columns, to store 16 bytes at a time.
-  __device__ __forceinline__ void store_output(const Job& job, const RowFactors& factors) {
-    const AttentionForward::Heads& out = attention_.out;
-    const int first_column = hopper::lane_column() * 4;
-    T* const head = static_cast<T*>(out.data) + job.item * out.item_stride +
-                    job.head * out.head_stride + first_column;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int token = token_of(job, half);
-      T* const row = head + token * out.token_stride;
-#pragma unroll
-      for (int column = 0; column < Shape::kValueSize; column += 32) {
-        uint32_t words[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const float* pair = out_.values + column / 2 + 4 * i + 2 * half;
-          words[i] =
-              hopper::rounded_pair<T>(pair[0] * factors.of[half], pair[1] * factors.of[half]);
-        }
-        transpose_in_row(words);
-        if (token >= 0 && first_column + column < out.size) {
-          *reinterpret_cast<uint4*>(row + column) = {words[0], words[1], words[2], words[3]};
-        }
-      }
+  __device__ __forceinline__ void store_output(const Job& job, RowFactors factors) {
+    if (Shape::kHasTerms && attention_.kept_scale != 0) {
+      for (float& factor : factors.of) factor *= attention_.kept_scale;
     }
+    store_rows<T>(out_, factors, attention_.out, job.item, job.head,
+                  [&](int half) { return token_of(job, half); });
   }
 
   const AttentionForward& attention_;
@@ -209,9 +195,9 @@ class Consumer {
   int low_, high_, keys_;  // The band of the warp's first row, and the end of the segment.
   Softmax softmax_;
   hopper::RegisterTile<Shape::kSize> query_;
-  hopper::Accumulator<Shape::kKeys> scores_;
+  Accumulator<Shape::kKeys> scores_;
   hopper::RegisterTile<Shape::kKeys> weights_;
-  hopper::Accumulator<Shape::kValueSize> out_;
+  Accumulator<Shape::kValueSize> out_;
 };
 
 }  // namespace anynpu::ops::attention

@@ -45,15 +45,12 @@ template <class T, class Shape>
 void launch_tiled(const AttentionForward& attention, cudaStream_t stream) {
   constexpr size_t kSharedBytes = sizeof(Shared<Shape>);
   allow_shared_bytes(attend<T, Shape>, kSharedBytes);
-  const auto map = [&](const AttentionForward::Heads& x, int rows) {
-    return hopper::panel_map(x.data, {x.size, x.tokens, x.heads, attention.items},
-                             {x.token_stride, x.head_stride, x.item_stride}, rows);
-  };
+  const int key_items = attention.table != nullptr ? attention.blocks : attention.items;
   const int bytes_per_key = (attention.key.size + attention.value.size) * sizeof(T);
   Parameters parameters{
-      .query = map(attention.query, kRows),
-      .key = map(attention.key, Shape::kKeys),
-      .value = map(attention.value, Shape::kKeys),
+      .query = map_of(attention.query, attention.items, kRows),
+      .key = map_of(attention.key, key_items, Shape::kKeys),
+      .value = map_of(attention.value, key_items, Shape::kKeys),
       .attention = attention,
       .jobs = 0,
       .cached_keys = device_attribute(cudaDevAttrL2CacheSize) / kCacheShare / bytes_per_key};
@@ -71,6 +68,10 @@ void launch_typed(const AttentionForward& attention, cudaStream_t stream) {
   const auto fits = [&](int size, int value_size) {
     return attention.key.size <= size && attention.value.size <= value_size;
   };
+  if (attention.has_terms()) {
+    if (fits(64, 64)) return launch_tiled<T, Tiling<64, 64, 64, 4, true>>(attention, stream);
+    return launch_tiled<T, Tiling<128, 128, 64, 4, true>>(attention, stream);
+  }
   if (fits(64, 64)) return launch_tiled<T, Tiling<64, 64, 128, 4>>(attention, stream);
   if (fits(128, 128)) return launch_tiled<T, Tiling<128, 128, 128, 2>>(attention, stream);
   if (fits(192, 128)) return launch_tiled<T, Tiling<192, 128, 128, 2>>(attention, stream);
@@ -78,8 +79,7 @@ void launch_typed(const AttentionForward& attention, cudaStream_t stream) {
 }
 
 void launch(const AttentionForward& attention, cudaStream_t stream) {
-  if (attention.dtype == DType::kFloat16) return launch_typed<Float16>(attention, stream);
-  launch_typed<BFloat16>(attention, stream);
+  dispatch_half(attention.dtype, [&]<class T> { launch_typed<T>(attention, stream); });
 }
 
 ANYNPU_CUDA_KERNEL(AttentionForward, launch);

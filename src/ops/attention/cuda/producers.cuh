@@ -9,6 +9,19 @@ __device__ inline int kv_head_of(const AttentionForward& attention, const Job& j
   return job.head / (attention.query.heads / attention.key.heads);
 }
 
+struct KeyPlace {
+  int token, item;
+};
+
+// A block that does not exist reads as zeros.
+__device__ inline KeyPlace place_of(const AttentionForward& attention, const Job& job, int key) {
+  if (attention.table == nullptr) return {key, job.item};
+  const int block = attention.table[key / attention.key.tokens];
+  const bool exists = block >= 0 && block < attention.blocks;
+  if (!exists) attention.report_block(block, attention.blocks);
+  return {key % attention.key.tokens, exists ? block : attention.blocks};
+}
+
 // One thread, which also takes the block's jobs.
 template <class Shape>
 __device__ void load_queries_and_keys(const Parameters& parameters, Shared<Shape>& shared) {
@@ -27,9 +40,10 @@ __device__ void load_queries_and_keys(const Parameters& parameters, Shared<Shape
     const int head = kv_head_of(attention, job);
 #pragma unroll 1
     for (int step = 0; step < job.steps; ++step, ++key_turn) {
-      shared.key[shared.keys.stage(key_turn)].load(
-          parameters.key, segment.first_key + job.key - step * Shape::kKeys, head, job.item,
-          shared.keys.acquire(key_turn));
+      const KeyPlace place =
+          place_of(attention, job, segment.first_key + job.key - step * Shape::kKeys);
+      shared.key[shared.keys.stage(key_turn)].load(parameters.key, place.token, head, place.item,
+                                                   shared.keys.acquire(key_turn));
     }
     index = blocks + (parameters.jobs > blocks ? atomicAdd(attention.counter, 1) : 0);
   }
@@ -54,9 +68,12 @@ __device__ void load_values(const Parameters& parameters, Shared<Shape>& shared)
       auto& tile = shared.value[shared.values.stage(value_turn)];
       hopper::Barrier& full = shared.values.acquire(value_turn);
       // Tokens after the segment get a weight of 0, which would not silence a NaN among them.
-      const bool ragged = key + Shape::kKeys > end && end < attention.value.tokens;
+      const bool ragged =
+          key + Shape::kKeys > end && (attention.table != nullptr || end < attention.value.tokens);
       if (leads) {
-        tile.load(parameters.value, key, head, job.item, ragged ? shared.ragged_value : full);
+        const KeyPlace place = place_of(attention, job, key);
+        tile.load(parameters.value, place.token, head, place.item,
+                  ragged ? shared.ragged_value : full);
       }
       if (ragged) {
         shared.ragged_value.wait(ragged_turn++ % 2);

@@ -3,7 +3,7 @@
 #include <cfloat>
 #include <cmath>
 
-#include "ops/core/wgmma.cuh"
+#include "ops/core/mma.cuh"
 
 // The softmax of a thread's two rows, one tile of scores at a time.
 namespace anynpu::ops::attention {
@@ -27,15 +27,14 @@ __device__ float row_reduce(float value, Operation operation) {
 
 // Leaves the warp's row i only the columns j < keys with `low <= j - i <= high`.
 template <int kKeys>
-__device__ __forceinline__ void hide(hopper::Accumulator<kKeys>& scores, int low, int high,
-                                     int keys) {
-  if (low + hopper::kWarpRows - 1 <= 0 && high >= kKeys - 1 && keys >= kKeys) return;
+__device__ __forceinline__ void hide(Accumulator<kKeys>& scores, int low, int high, int keys) {
+  if (low + kWarpRows - 1 <= 0 && high >= kKeys - 1 && keys >= kKeys) return;
   int first[2], last[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int row = hopper::lane_row() + 8 * half;
-    first[half] = row + low - hopper::lane_column();
-    last[half] = min(row + high, keys - 1) - hopper::lane_column();
+    const int row = lane_row() + 8 * half;
+    first[half] = row + low - lane_column();
+    last[half] = min(row + high, keys - 1) - lane_column();
   }
 #pragma unroll
   for (int i = 0; i < scores.kCount; ++i) {
@@ -51,7 +50,7 @@ struct RowFactors {
   __device__ bool change_any() const { return __any_sync(kAllLanes, of[0] != 1 || of[1] != 1); }
 
   template <int kColumns>
-  __device__ __forceinline__ void apply(hopper::Accumulator<kColumns>& out) const {
+  __device__ __forceinline__ void apply(Accumulator<kColumns>& out) const {
 #pragma unroll
     for (int i = 0; i < out.kCount; ++i) out.values[i] *= of[out.half(i)];
   }
@@ -63,7 +62,7 @@ struct Softmax {
 
   // Turns scores into weights, and returns what earlier weights must be multiplied by.
   template <int kKeys>
-  __device__ __forceinline__ RowFactors add(hopper::Accumulator<kKeys>& scores, float scale_log2) {
+  __device__ __forceinline__ RowFactors add(Accumulator<kKeys>& scores, float scale_log2) {
     float tops[2][2];
 #pragma unroll
     for (int i = 0; i < scores.kCount; ++i) {
@@ -114,7 +113,7 @@ struct Softmax {
   // Scaling and subtracting in one instruction leaves the offset's rounding error in the exponent.
   // Where that would show, the maximum is subtracted first.
   template <int kKeys>
-  static __device__ __forceinline__ void subtract_if_large(hopper::Accumulator<kKeys>& scores,
+  static __device__ __forceinline__ void subtract_if_large(Accumulator<kKeys>& scores,
                                                            float (&bases)[2], float (&offsets)[2]) {
     constexpr float kLarge = 1024;
     if (!__any_sync(kAllLanes, fmaxf(fabsf(offsets[0]), fabsf(offsets[1])) > kLarge)) return;

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ops/attention/forward.h"
+#include "ops/attention/cuda/terms.cuh"
 #include "ops/core/wgmma.cuh"
 
 // How the Hopper kernel divides attention into jobs, and what a block keeps in shared memory.
@@ -16,8 +16,10 @@ inline constexpr int kProducerRegisters = 40;
 inline constexpr int kConsumerRegisters = 232;
 
 // Heads are padded with zeros to kSize and kValueSize. kStages tiles of kKeys keys are in flight.
-template <int size, int value_size, int keys, int stages>
+template <int size, int value_size, int keys, int stages, bool has_terms = false>
 struct Tiling {
+  static constexpr bool kHasTerms = has_terms;
+  static_assert(!has_terms || keys == kTermColumns);
   static constexpr int kSize = size;
   static constexpr int kValueSize = value_size;
   static constexpr int kKeys = keys;
@@ -48,6 +50,7 @@ struct Shared {
   hopper::SharedTile<kRows, Shape::kSize> query;
   hopper::SharedTile<Shape::kKeys, Shape::kSize> key[Shape::kStages];
   hopper::SharedTile<Shape::kKeys, Shape::kValueSize> value[Shape::kStages];
+  BiasTile bias[Shape::kHasTerms ? kConsumers * hopper::kGroupWarps : 1];
   Job job;  // It travels with its query.
   hopper::Ring<1> queries;
   hopper::Ring<Shape::kStages> keys, values;
@@ -86,7 +89,10 @@ class Schedule {
 
     const int head = first_head + index % width;
     const int row = (tiles - 1 - index / width) * kRows;
-    const int begin = std::max(row + segment.low, 0);
+    // Terms are quickest to read at multiples of 16, and a tile must lie in one block of a cache.
+    int begin = std::max(row + segment.low, 0);
+    if (Shape::kHasTerms) begin -= begin % 16;
+    if (attention.table != nullptr) begin -= (segment.first_key + begin) % Shape::kKeys;
     const int end = std::min(row + kRows + segment.high, segment.keys);
     const int steps = tiles_in(end - begin, Shape::kKeys);
     return {.segment = segment_,
@@ -101,6 +107,12 @@ class Schedule {
   int segment_ = 0;
   int first_ = 0;  // The index of that segment's first job.
 };
+
+// For copies of `rows` tokens of one head.
+inline CUtensorMap map_of(const AttentionForward::Heads& heads, int items, int rows) {
+  return hopper::panel_map(heads.data, {heads.size, heads.tokens, heads.heads, items},
+                           {heads.token_stride, heads.head_stride, heads.item_stride}, rows);
+}
 
 // Waits for a turn's job and query. By a whole warp.
 template <class Shape>

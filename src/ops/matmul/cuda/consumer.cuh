@@ -25,6 +25,7 @@ class Consumer {
   using Values = Sums<typename Operands::Sum, Shape::kRows>;
   using Result = typename Operands::Result;
   using enum GroupedMatmul::Epilogue;
+  static constexpr bool kExpands = Operands::kIntegerBits != 0;
 
   __device__ const Tile& tile() const { return shared_.queue[shared_.tiles.stage(place_)]; }
   __device__ int share() const { return Shape::kTogether ? number_ : 0; }
@@ -46,7 +47,7 @@ class Consumer {
   }
 
   template <int kRows, Layout kLayout>
-  __device__ __forceinline__ void multiply_rows(Values& sums) {
+  __device__ __forceinline__ void multiply_rows(Values& sums, bool has_offset) {
     const uint32_t first = hopper::uniform(tile().turn),
                    end = first + hopper::uniform(tile().steps);
     sums.template pin<kRows>();
@@ -58,7 +59,10 @@ class Consumer {
       const uint32_t stage = shared_.stage_at(turn);
       if (turn + 1 == end) pass_turn();
       Operands::template add_step<kRows, kLayout>(
-          sums, {stage + share() * 2 * kPanelBytes, stage + Shape::kRowsOffset}, turn != first);
+          sums,
+          {stage + (kExpands ? 0 : share() * 2 * kPanelBytes), stage + Shape::kRowsOffset,
+           has_offset},
+          turn != first);
       if constexpr (Operands::kFinishesSteps) {
         shared_.stages.release(turn);
       } else {
@@ -82,17 +86,18 @@ class Consumer {
 
   // With the narrowest of these widths that holds the tile.
   template <Layout kLayout, int kRows, int... kWider>
-  __device__ __forceinline__ void multiply(Values& sums) {
+  __device__ __forceinline__ void multiply(Values& sums, bool has_offset = false) {
     if constexpr (kRows < Shape::kRows) {
-      if (hopper::uniform(tile().rows) > kRows) return multiply<kLayout, kWider...>(sums);
+      if (hopper::uniform(tile().rows) > kRows)
+        return multiply<kLayout, kWider...>(sums, has_offset);
     }
-    multiply_rows<kRows, kLayout>(sums);
+    multiply_rows<kRows, kLayout>(sums, has_offset);
   }
 
   static __device__ __forceinline__ void round(const Values& sums, Rounded<Shape::kRows>& rounded) {
     rounded.set(
-        false, [&](int panel, int i) { return sums.panels[panel][i]; },
-        [](float a, float b) { return hopper::rounded_pair<Result>(a, b); });
+        kExpands, [&](int panel, int i) { return sums.panels[panel][i]; },
+        [](float a, float b) { return rounded_pair<Result>(a, b); });
   }
 
   __device__ __forceinline__ void compute(const OuterProductJob& job) {
@@ -106,21 +111,21 @@ class Consumer {
     own.row += int64_t{tile().group} * job.product.left_width;
     release_tile();
     Chunk& chunk = shared_.chunks[number_];
-    rounded.for_each_chunk(own, false, chunk, [&](int first) {
+    rounded.for_each_chunk(own, {false}, chunk, [&](int first) {
       write_plain(own, first, chunk, job.product.y, job.product.right_width);
     });
   }
 
-  __device__ __forceinline__ void multiply_and_round(const GroupedMatmul& product, bool neighbours,
+  __device__ __forceinline__ void multiply_and_round(const GroupedMatmul& product,
                                                      Rounded<Shape::kRows>& rounded) {
     auto& factors = shared_.factors[number_];
     const bool has_factors = Operands::kBytes == 1 || product.bias;
     if (has_factors) load_factors(product, tile().group, part(kPanelRows), factors);
     Values sums{};
     if (product.transposed) {
-      multiply<Layout::kTransposed, 16, 64, 96, 128, 192>(sums);
+      multiply<Layout::kTransposed, 16, 64, 96, 128, 192>(sums, product.integers.offset != nullptr);
     } else {
-      multiply<Layout::kPlain, 16, 64, 96, 128, 192>(sums);
+      multiply<Layout::kPlain, 16, 64, 96, 128, 192>(sums, product.integers.offset != nullptr);
     }
     if constexpr (Operands::kBytes == 2) {
       if (!has_factors) return round(sums, rounded);
@@ -128,39 +133,38 @@ class Consumer {
     sync_warpgroup(1 + number_);
     const bool is_float16 =
         Operands::kBytes == 1 ? product.result == DType::kFloat16 : std::is_same_v<Result, Float16>;
+    const OwnColumns columns = Operands::own_columns(product.transposed);
     rounded.set(
-        neighbours,
+        columns.neighbours,
         [&](int panel, int i) {
-          return with_factors(sums.panels[panel][i], factors, panel, i, neighbours);
+          return with_factors(sums.panels[panel][i], factors, panel, i, columns);
         },
         [&](float a, float b) {
-          return is_float16 ? hopper::rounded_pair<Float16>(a, b)
-                            : hopper::rounded_pair<BFloat16>(a, b);
+          return is_float16 ? rounded_pair<Float16>(a, b) : rounded_pair<BFloat16>(a, b);
         });
   }
 
   __device__ __forceinline__ void compute(const MatmulJob& job) {
     const GroupedMatmul& product = job.product;
-    const bool neighbours = Operands::kBytes == 1 && !product.transposed;
     Rounded<Shape::kRows> rounded;
-    if (!skip_empty(rounded)) multiply_and_round(product, neighbours, rounded);
+    if (!skip_empty(rounded)) multiply_and_round(product, rounded);
     const Part own = part(job.panel_columns);
     release_tile();
 
     Chunk& chunk = shared_.chunks[number_];
-    if constexpr (Operands::kBytes == 2) {
+    if constexpr (Operands::kBytes == 2 && !kExpands) {
       if (product.epilogue == kSwiGlu) {
-        return rounded.for_each_chunk(own, false, chunk, [&](int first) {
+        return rounded.for_each_chunk(own, {false}, chunk, [&](int first) {
           write_swiglu<Result>(product, own, first, chunk);
         });
       }
       if (product.epilogue == kSwiGluGrad) {
         SwiGluGradWriter<Result> writer(product, own);
-        return rounded.for_each_chunk(own, false, chunk,
+        return rounded.for_each_chunk(own, {false}, chunk,
                                       [&](int first) { writer.write(first, chunk); });
       }
     }
-    rounded.for_each_chunk(own, neighbours, chunk, [&](int first) {
+    rounded.for_each_chunk(own, Operands::own_columns(product.transposed), chunk, [&](int first) {
       write_plain(own, first, chunk, product.y, product.outputs);
     });
   }

@@ -37,7 +37,7 @@ struct Eight {
 
   __device__ float& operator[](int i) { return values[i]; }
   __device__ uint4 rounded() const {
-    const auto pair = [&](int i) { return hopper::rounded_pair<T>(values[i], values[i + 1]); };
+    const auto pair = [&](int i) { return rounded_pair<T>(values[i], values[i + 1]); };
     return {pair(0), pair(2), pair(4), pair(6)};
   }
 };
@@ -68,19 +68,21 @@ struct Rounded {
     }
   }
 
-  __device__ __forceinline__ void stage(int first_row, bool neighbours, Chunk& chunk) const {
+  __device__ __forceinline__ void stage(int first_row, const OwnColumns& columns,
+                                        Chunk& chunk) const {
 #pragma unroll
     for (int panel = 0; panel < 2; ++panel) {
       const int piece = panel * kChunkPieces / 2 + warp_id() % kGroupWarps * 2;
 #pragma unroll
       for (int row = 0; row < kChunkRows; row += 16) {
         const uint32_t* own = pairs[panel] + (first_row + row) / 4;
-        if (neighbours) {
+        if (columns.neighbours) {
+          const int column = columns.of(panel, 0);
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
-            uint4& target = piece_of(chunk, row + i / 2 * 8 + i % 2 + hopper::lane_column(),
-                                     piece + hopper::lane_row() / 4);
-            reinterpret_cast<uint32_t*>(&target)[hopper::lane_row() % 4] = own[i];
+            uint4& target =
+                piece_of(chunk, row + i / 2 * 8 + i % 2 + lane_column(), column / kPieceValues);
+            reinterpret_cast<uint32_t*>(&target)[column % kPieceValues / 2] = own[i];
           }
         } else {
           const int matrix = lane_id() / 8;
@@ -94,14 +96,14 @@ struct Rounded {
 
   // Calls `write(first_row)` with each chunk in place.
   template <class Write>
-  __device__ __forceinline__ void for_each_chunk(const Part& part, bool neighbours, Chunk& chunk,
-                                                 const Write& write) const {
+  __device__ __forceinline__ void for_each_chunk(const Part& part, const OwnColumns& columns,
+                                                 Chunk& chunk, const Write& write) const {
 #pragma unroll 1
     for (int first = 0; first < part.rows; first += kChunkRows) {
       sync_warpgroup(1 + part.consumer);
 #pragma unroll
       for (int row = 0; row < kRows; row += kChunkRows) {
-        if (row == first) stage(row, neighbours, chunk);
+        if (row == first) stage(row, columns, chunk);
       }
       sync_warpgroup(1 + part.consumer);
       write(first);
@@ -235,14 +237,14 @@ __device__ void load_factors(const GroupedMatmul& product, int group, const Part
 // For value `i` of a panel.
 template <class Sum, int kRows>
 __device__ __forceinline__ float with_factors(Sum sum, const Factors<kRows>& factors, int panel,
-                                              int i, bool neighbours) {
-  using Places = hopper::Accumulator<kRows>;
-  const int column = column_of(panel, Places::half(i), neighbours);
+                                              int i, const OwnColumns& columns) {
+  using Places = Accumulator<kRows>;
+  const int column = columns.of(panel, Places::half(i));
   if constexpr (std::is_integral_v<Sum>) sum += factors.sum_bias[column];
   const auto value = static_cast<float>(
       static_cast<std::conditional_t<std::is_integral_v<Sum>, int32_t, float>>(sum));
-  return fmaf(value * factors.scale[column],
-              factors.row_scale[Places::column(i) + hopper::lane_column()], factors.bias[column]);
+  return fmaf(value * factors.scale[column], factors.row_scale[Places::column(i) + lane_column()],
+              factors.bias[column]);
 }
 
 }  // namespace anynpu::ops::product

@@ -49,10 +49,11 @@ void launch_tiles(Job job, int64_t tiles, cudaStream_t stream, const Complete& c
 }
 
 inline CUtensorMap map_of(const void* data, int64_t row_bytes, int64_t rows, int64_t stride,
-                          int64_t count = 1, int64_t matrix_stride = 0) {
+                          int64_t count = 1, int64_t matrix_stride = 0, int box_rows = kPanelRows,
+                          int box_bytes = kPanelRowBytes) {
   const int64_t next = (count > 1 ? matrix_stride : stride) / 2;
   return hopper::panel_map(data, {row_bytes / 2, rows, count, 1}, {stride / 2, next, next},
-                           kPanelRows);
+                           box_rows, box_bytes);
 }
 
 inline CUtensorMap map_of(const PickedRows& rows, int64_t row_bytes, int64_t count) {
@@ -62,7 +63,7 @@ inline CUtensorMap map_of(const PickedRows& rows, int64_t row_bytes, int64_t cou
 
 template <class Operands, bool kTogether>
 void launch_as(const GroupedMatmul& product, cudaStream_t stream) {
-  using Shape = Tiling<Operands::kMaxRows, kTogether>;
+  using Shape = Tiling<Operands, kTogether>;
   const RowGroups& groups = product.groups;
   const int halves = product.epilogue == GroupedMatmul::Epilogue::kSwiGlu ? 2 : 1;
   MatmulJob job{.product = product,
@@ -75,15 +76,20 @@ void launch_as(const GroupedMatmul& product, cudaStream_t stream) {
     const auto [inner, outer] = product.transposed
                                     ? std::pair<int64_t, int64_t>(product.inputs, columns)
                                     : std::pair<int64_t, int64_t>(columns, product.inputs);
-    to.weight_map = map_of(product.weight, inner * Operands::kBytes, outer, product.weight_stride,
-                           groups.count, product.group_stride);
+    constexpr int kBits =
+        Operands::kIntegerBits != 0 ? Operands::kIntegerBits : 8 * Operands::kBytes;
+    const bool is_tall = Operands::kIntegerBits != 0 && product.transposed;
+    to.weight_map =
+        map_of(product.weight, inner * kBits / 8, outer, product.weight_stride, groups.count,
+               product.group_stride, is_tall ? integers::kColumns : kPanelRows,
+               is_tall ? integers::kDepth * kBits / 8 : kPanelRowBytes);
     to.x_map = map_of(product.x, to.row_bytes, groups.rows);
   });
 }
 
 template <class Operands, bool kTogether>
 void launch_as(const GroupedOuterProduct& product, cudaStream_t stream) {
-  using Shape = Tiling<Operands::kMaxRows, kTogether>;
+  using Shape = Tiling<Operands, kTogether>;
   const OuterProductJob job{
       .product = product,
       .column_tiles = tiles_for(product.right_width, Shape::kColumnPanels * kPanelRows)};
@@ -95,5 +101,8 @@ void launch_as(const GroupedOuterProduct& product, cudaStream_t stream) {
         to.right_map = map_of(product.right, 2 * product.right_width, product.groups.rows);
       });
 }
+
+// In a file of its own, so that it compiles beside the others.
+void launch_expanding(const GroupedMatmul& product, cudaStream_t stream);
 
 }  // namespace anynpu::ops::product

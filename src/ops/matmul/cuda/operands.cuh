@@ -4,6 +4,7 @@
 #include <cute/int_tuple.hpp>
 #include <utility>
 
+#include "ops/matmul/cuda/integer_tiles.cuh"
 #include "ops/matmul/cuda/tiles.cuh"
 
 // The multiplication of one stage, for each type and layout of operands, by CUTLASS's instructions.
@@ -12,7 +13,7 @@ namespace anynpu::ops::product {
 using cute::SM90::GMMA::Major;
 
 // One thread's share of a consumer's tile. Value i of a panel is in the tile's row
-// `Accumulator::column(i) + lane_column()`, and in the column that column_of() gives.
+// `Accumulator::column(i) + lane_column()`, and in the column that OwnColumns gives.
 template <class Sum, int kRows>
 struct Sums {
   static constexpr int kCount = kRows / 2;
@@ -34,17 +35,23 @@ struct Sums {
   }
 };
 
-// A thread has two columns of each panel. They are neighbours if the weights came through
-// registers.
-__device__ inline int column_of(int panel, int half, bool neighbours) {
-  const int within = neighbours ? 2 * hopper::lane_row() + half : hopper::lane_row() + 8 * half;
-  return panel * kPanelRows + warp_id() % kGroupWarps * hopper::kWarpRows + within;
-}
+// A thread has two columns of each panel, among its consumer's. They are neighbours if the weights
+// came through registers.
+struct OwnColumns {
+  bool neighbours;
+  int first = warp_id() % kGroupWarps * kWarpRows + (neighbours ? 2 : 1) * lane_row();
+  int panel_step = kPanelRows;
+
+  __device__ int of(int panel, int half) const {
+    return first + panel * panel_step + (neighbours ? 1 : 8) * half;
+  }
+};
 
 // Where a consumer's operands are in a stage.
 struct Stage {
   uint32_t columns;
   uint32_t rows;
+  bool has_offset;  // Of integer weights.
 };
 
 inline constexpr int kInstructionsInStep = 4;
@@ -69,10 +76,14 @@ template <class Input, class Total, class Register>
 struct OperandsOf {
   using Sum = Register;
   static constexpr bool kFinishesSteps = false;
+  static constexpr int kIntegerBits = 0;  // Of a weight that is expanded to floats.
+  static constexpr int kConsumerWeightBytes = 2 * kPanelBytes;  // In a stage.
   static constexpr int kBytes = sizeof(Input);
   static constexpr int kDepth = kPanelRowBytes / kInstructionsInStep / kBytes;
   template <int kRows>
   using Size = cute::Shape<cute::_64, cute::Int<kRows>, cute::Int<kDepth>>;
+
+  static __device__ OwnColumns own_columns(bool transposed) { return {kBytes == 1 && !transposed}; }
 
   template <int kRows, Major kColumnsMajor, Major kRowsMajor, int kMaxRows>
   static __device__ __forceinline__ void from_memory(Sums<Sum, kMaxRows>& sums, Stage stage,
@@ -92,42 +103,24 @@ struct OperandsOf {
     cute::warpgroup_commit_batch();
   }
 
-  // The tensor cores read bytes only along the inner dimension, so others are turned in registers.
+  // Starts instruction `i` of a step, for both panels.
   template <int kRows, int kMaxRows>
-  static __device__ __forceinline__ void from_registers(Sums<Sum, kMaxRows>& sums, Stage stage,
-                                                        bool adds) {
+  static __device__ __forceinline__ void from_registers(Sums<Sum, kMaxRows>& sums,
+                                                        uint32_t (&weights)[2][4], Stage stage,
+                                                        int i, bool adds) {
     using Instruction =
         decltype(cute::SM90::GMMA::rs_op_selector<Input, Input, Total, Size<kRows>>());
-    // Matrices 0 and 1 give a lane the inputs 4c to 4c + 3 of two columns, and 2 and 3 those 16
-    // later. Lanes with c above 1 get the later pair first, so that eight rows fill all banks.
-    const int matrix = lane_id() / 8, place = lane_id() % 8;
-    const int row = matrix / 2 * 16 + place / 2 * 4 + (matrix % 2 ^ place / 4) * 2 + place % 2;
-    const uint32_t even = lane_id() % 4 < 2 ? 0x6420 : 0x2064, odd = even + 0x1111;
 #pragma unroll
-    for (int i = 0; i < kInstructionsInStep; ++i) {
-      uint32_t turned[2][4];
+    for (int j = 0; j < 8; ++j) cute::warpgroup_fence_operand(weights[j / 4][j % 4]);
+    cute::warpgroup_arrive();
 #pragma unroll
-      for (int panel = 0; panel < 2; ++panel) {
-        const int piece = (panel * kGroupWarps + warp_id() % kGroupWarps) ^ (row % 8);
-        uint32_t read[4];
-        hopper::load_transposed(
-            read, stage.columns + (i * kDepth + row) * kPanelRowBytes + piece * kPieceBytes);
-#pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          turned[panel][j] = __byte_perm(read[j & 2], read[j | 1], j % 2 == 0 ? even : odd);
-          cute::warpgroup_fence_operand(turned[panel][j]);
-        }
-      }
-      cute::warpgroup_arrive();
-#pragma unroll
-      for (int panel = 0; panel < 2; ++panel) {
-        const uint32_t* a = turned[panel];
-        issue<Instruction, kRows>(sums.panels[panel], adds || i > 0, a[0], a[1], a[2], a[3],
-                                  operand_at<Major::K>(stage.rows, i));
-      }
-      cute::warpgroup_commit_batch();
-      if (i + 1 < kInstructionsInStep) cute::warpgroup_wait<1>();
+    for (int panel = 0; panel < 2; ++panel) {
+      const uint32_t* a = weights[panel];
+      issue<Instruction, kRows>(sums.panels[panel], adds || i > 0, a[0], a[1], a[2], a[3],
+                                operand_at<Major::K>(stage.rows, i));
     }
+    cute::warpgroup_commit_batch();
+    if (i + 1 < kInstructionsInStep) cute::warpgroup_wait<1>();
   }
 };
 
@@ -156,6 +149,39 @@ struct Halves
   }
 };
 
+// The consumers share one tile of integers, whose place is the stage's start.
+template <class T, int kBits>
+struct Expanding : Halves<T> {
+  using Places = integers::Tile<kBits>;
+  static constexpr int kMaxRows = 128;
+  static constexpr int kIntegerBits = kBits;
+  static constexpr int kConsumerWeightBytes =
+      (Places::kBytes + integers::kParameterBytes) / kConsumers;
+
+  static __device__ OwnColumns own_columns(bool transposed) {
+    const int first = Places::column_of(0, transposed);
+    return {true, warp_id() % kGroupWarps * integers::kWarpColumns + first,
+            Places::column_of(1, transposed) - first};
+  }
+
+  template <int kRows, Layout kLayout>
+  static __device__ __forceinline__ void add_step(Sums<float, kMaxRows>& sums, Stage stage,
+                                                  bool adds) {
+#pragma unroll
+    for (int chunk = 0; chunk < integers::kChunks; ++chunk) {
+      const integers::Chunk<T, kBits, kLayout == Layout::kTransposed> values(
+          stage.columns, warp_id() - kGroupWarps, chunk, stage.has_offset);
+
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        uint32_t weights[2][4];
+        values.expand(i, weights);
+        Expanding::template from_registers<kRows>(sums, weights, stage, 2 * chunk + i, adds);
+      }
+    }
+  }
+};
+
 template <class Input, class Total, class Register>
 struct Bytes : OperandsOf<Input, Total, Register> {
   using Result = void;  // Known only at run time.
@@ -166,7 +192,16 @@ struct Bytes : OperandsOf<Input, Total, Register> {
     if constexpr (kLayout == Layout::kTransposed) {
       Bytes::template from_memory<kRows, Major::K, Major::K>(sums, stage, adds);
     } else {
-      Bytes::template from_registers<kRows>(sums, stage, adds);
+#pragma unroll
+      for (int i = 0; i < kInstructionsInStep; ++i) {
+        uint32_t turned[2][4];
+#pragma unroll
+        for (int panel = 0; panel < 2; ++panel) {
+          integers::load_turned(turned[panel], stage.columns + i * Bytes::kDepth * kPanelRowBytes,
+                                panel * kGroupWarps + warp_id() % kGroupWarps);
+        }
+        Bytes::template from_registers<kRows>(sums, turned, stage, i, adds);
+      }
     }
   }
 };

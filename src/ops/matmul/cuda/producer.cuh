@@ -2,6 +2,7 @@
 
 #include <cute/arch/cluster_sm90.hpp>
 
+#include "ops/matmul/cuda/integer_tiles.cuh"
 #include "ops/matmul/cuda/tiles.cuh"
 
 // The warpgroup that takes tiles from the counter and fills the stages. The copy engine brings
@@ -110,6 +111,51 @@ __device__ PanelPath weight_path(const GroupedMatmul& product, const Tile& tile,
   // A panel has all of a consumer's columns, for half a step.
   return {(tile.column + panel / 2 * kConsumerColumns) / 2, panel % 2 * kPanelRows, 0,
           2 * kPanelRows};
+}
+
+// For integer weights. Each warp also brings one row of their parameters.
+template <class Operands, class Shape>
+  requires(Operands::kIntegerBits != 0)
+__device__ void load_tile(const MatmulJob& job, const Tile& tile, Shared<Shape>& shared) {
+  using Places = typename Operands::Places;
+  const GroupedMatmul& product = job.product;
+  const int warp = hopper::uniform(warp_id()), row_panel = kGroupWarps - 1 - warp;
+  const int boxes = product.transposed ? 1 : Places::kBytes / kPanelBytes;
+  const int weight_bytes = warp < boxes ? Places::kBytes / boxes : 0;
+  const bool has_rows = row_panel * kPanelRows < tile.rows;
+  const auto* parameters = static_cast<const uint16_t*>(
+      warp < integers::kChunks ? product.integers.scale : product.integers.offset);
+  const int parameter_bytes =
+      parameters == nullptr ? 0
+                            : 2 * std::min(int{integers::kColumns}, product.outputs - tile.column);
+  const int runs = tiles_for(product.inputs, product.integers.run);
+  parameters += int64_t{tile.group} * runs * product.outputs + tile.column;
+  constexpr int kInUnit = 16 / Operands::kIntegerBits;
+
+#pragma unroll 1
+  for (int step = 0; step < tile.steps; ++step) {
+    hopper::Barrier& full = shared.stages.acquire(tile.turn + step);
+    const uint32_t stage = shared.stage_at(tile.turn + step);
+    const int input = step * integers::kDepth;
+    if (!cute::elect_one_sync()) continue;
+    full.arrive_expecting(weight_bytes + int{has_rows} * kPanelBytes + parameter_bytes);
+    if (weight_bytes > 0) {
+      hopper::load_panel(stage + warp * kPanelBytes, job.weight_map,
+                         product.transposed ? input / kInUnit
+                                            : tile.column / kInUnit + warp * hopper::kPanelColumns,
+                         product.transposed ? tile.column : input, tile.group, 0, full);
+    }
+    if (has_rows) {
+      hopper::load_panel(stage + Shape::kRowsOffset + row_panel * kPanelBytes, job.x_map, input,
+                         tile.row + row_panel * kPanelRows, 0, 0, full);
+    }
+    if (parameter_bytes > 0) {
+      const int own = input + warp % integers::kChunks * integers::kChunkDepth;
+      const int64_t run = std::min(own / product.integers.run, runs - 1);
+      hopper::load_bytes(stage + Places::kBytes + warp * integers::kParameterRowBytes,
+                         parameters + run * product.outputs, parameter_bytes, full);
+    }
+  }
 }
 
 template <class Operands, class Shape>

@@ -7,15 +7,14 @@ namespace {
 
 template <class Product>
 void launch_halves(const Product& product, bool together, cudaStream_t stream) {
-  const auto launch = [&]<class T> {
+  dispatch_half(product.dtype, [&]<class T> {
     if (together) return launch_as<Halves<T>, true>(product, stream);
     launch_as<Halves<T>, false>(product, stream);
-  };
-  if (product.dtype == DType::kFloat16) return launch.template operator()<Float16>();
-  launch.template operator()<BFloat16>();
+  });
 }
 
 void launch_matmul(const GroupedMatmul& product, cudaStream_t stream) {
+  if (product.integers.bits != 0) return launch_expanding(product, stream);
   if (product.dtype == DType::kInt8) return launch_as<Int8s, true>(product, stream);
   if (product.dtype == DType::kFloat8E4M3) return launch_as<Float8s, true>(product, stream);
   // Taking turns hides the epilogue. Working together spares the producer, and the L2 cache.

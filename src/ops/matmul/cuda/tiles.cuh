@@ -24,7 +24,6 @@ inline constexpr int kConsumerRegisters = 232;
 // Operands move in panels of 64 rows of 128 bytes. A consumer has two panels of result columns.
 inline constexpr int kPanelRows = 64;
 inline constexpr int kPanelBytes = kPanelRows * kPanelRowBytes;
-inline constexpr int kPieceBytes = 16;
 inline constexpr int kConsumerColumns = 2 * kPanelRows;
 inline constexpr int kChunkRows = 32;  // Results leave through shared memory, so many at a time.
 
@@ -32,13 +31,13 @@ constexpr int tiles_for(int size, int tile) { return (size + tile - 1) / tile; }
 
 // Consumers either work `together` on one wide tile, which reads less, or take turns with narrow
 // ones, so that one multiplies while the other writes its result.
-template <int kMaxRows, bool kWorkTogether>
+template <class Operands, bool kWorkTogether>
 struct Tiling {
-  static constexpr int kRows = kMaxRows;
+  static constexpr int kRows = Operands::kMaxRows;
   static constexpr bool kTogether = kWorkTogether;
   static constexpr int kSharers = kTogether ? kConsumers : 1;
   static constexpr int kColumnPanels = 2 * kSharers;
-  static constexpr int kRowsOffset = kColumnPanels * kPanelBytes;
+  static constexpr int kRowsOffset = kSharers * Operands::kConsumerWeightBytes;
   static constexpr int kStageBytes = kRowsOffset + tiles_for(kRows, kPanelRows) * kPanelBytes;
   static constexpr int kStages = 204 * 1024 / kStageBytes;
 };
@@ -76,7 +75,7 @@ struct Shared {
   hopper::Barrier may_multiply[kConsumers];
 
   __device__ uint32_t stage_at(uint32_t turn) const {
-    return hopper::shared_address(memory) + stages.stage(turn) * Shape::kStageBytes;
+    return shared_address(memory) + stages.stage(turn) * Shape::kStageBytes;
   }
 };
 

@@ -2,13 +2,11 @@
 
 #include <cstdint>
 
+#include "ops/core/mma.cuh"
+
 // Hopper's copy engine, between global and shared memory. Addresses and sizes are multiples of 16.
 #if __CUDA_ARCH__ >= 900
 namespace anynpu::ops::moe {
-
-__device__ inline unsigned shared_address(const void* pointer) {
-  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
-}
 
 // Lives in shared memory, and completes once: when each lane of a warp has fetched and all is
 // there.

@@ -9,6 +9,7 @@
 #include "ops/attention/dropout.h"
 #include "runtime/capture.h"
 #include "runtime/devices.h"
+#include "torch/npu_ops/attention/dropout_mask.h"
 #include "torch/npu_ops/attention/tile.h"
 #include "torch/npu_ops/core/torch_call.h"
 
@@ -97,7 +98,7 @@ class Blockwise {
       const at::Tensor max = weights.amax(-1, /*keepdim=*/true).clamp_min_(-kLargest);
       const at::Tensor sum = weights.sub_(max).exp_().sum(-1, /*keepdim=*/true);
       sum.masked_fill_(sum.eq(0), kLargest);
-      if (problem_.dropout_mask.defined()) weights.mul_(dropout_factors(block));
+      if (problem_.dropout) weights.mul_(dropout_factors(block));
       block.rows_of(result.out).copy_(times(weights, block.keys_of(value)).div_(sum));
       block.rows_of(result.statistics.max).copy_(max.squeeze(-1));
       block.rows_of(result.statistics.sum).copy_(sum.squeeze(-1));
@@ -109,7 +110,8 @@ class Blockwise {
                      const at::Tensor& grad, const at::Tensor& delta) const {
     const at::Tensor value = as_float(problem_.value);
     Gradients grads{at::zeros_like(problem_.query), at::zeros_like(key_), at::zeros_like(value)};
-    if (problem_.bias.defined()) grads.bias = at::zeros_like(problem_.bias, at::kFloat);
+    if (problem_.bias.defined() && problem_.wants_bias_grad)
+      grads.bias = at::zeros_like(problem_.bias, at::kFloat);
 
     for (const Tile& block : blocks) {
       const auto column = [&](const at::Tensor& rows) { return block.rows_of(rows).unsqueeze(-1); };
@@ -118,7 +120,7 @@ class Blockwise {
       const at::Tensor dy = as_float(block.rows_of(grad));
       const at::Tensor score_grad = times(dy, block.keys_of(value).mT());
       at::Tensor kept = weights;
-      if (problem_.dropout_mask.defined()) {
+      if (problem_.dropout) {
         kept = dropout_factors(block);
         score_grad.mul_(kept);
         kept.mul_(weights);
@@ -159,16 +161,12 @@ class Blockwise {
   at::Tensor dropout_factors(const Tile& block) const {
     const int64_t heads = problem_.query.size(1);
     const int64_t row_step = block.whole.keys.size;
-    const int64_t head_step = block.whole.rows.size * row_step;
-    const int64_t first = block.first_bit +
-                          (block.items.begin - block.whole.items.begin) * heads * head_step +
-                          block.first_row * row_step + block.first_key;
     TorchCall call("npu_fusion_attention", problem_.query);
     ops::Tensor factors;
-    ops::dropout_factors(call, call.dense("dropout_mask", problem_.dropout_mask), first,
-                         {head_step, row_step},
+    ops::dropout_factors(call, bits_of(call, problem_.dropout), block.corner_bit(heads),
+                         {block.whole.rows.size * row_step, row_step},
                          {block.items.size * heads, block.rows.size, block.keys.size},
-                         static_cast<float>(1 / problem_.keep_prob), factors);
+                         static_cast<float>(1 / problem_.dropout.keep_prob), factors);
     return call.made(factors).unflatten(0, {-1, heads});
   }
 
@@ -311,17 +309,19 @@ Result forward(const Problem& problem) {
 Gradients backward(const Problem& problem, const at::Tensor& out, const Statistics& statistics,
                    const at::Tensor& grad) {
   const std::vector<Tile> tiles = tiles_of(problem);
-  const auto plan = fused::plan(problem, tiles, /*for_backward=*/true);
-  const at::Tensor delta =
-      !plan || problem.sink.defined() ? grad.to(at::kFloat).mul(out).sum(-1) : at::Tensor();
-
-  Gradients grads = plan
-                        ? fused_backward(problem, tiles, *plan, {out, statistics.logsumexp()}, grad)
-                        : Blockwise(problem).backward(blocks_of(tiles, problem.query.size(1)),
-                                                      statistics, grad, delta);
+  const auto delta = [&] { return grad.to(at::kFloat).mul(out).sum(-1); };
+  Gradients grads;
+  if (one_pass::takes_backward(problem, tiles)) {
+    grads = one_pass::backward(problem, tiles, out, statistics, grad);
+  } else if (const auto plan = fused::plan(problem, tiles, /*for_backward=*/true)) {
+    grads = fused_backward(problem, tiles, *plan, {out, statistics.logsumexp()}, grad);
+  } else {
+    grads = Blockwise(problem).backward(blocks_of(tiles, problem.query.size(1)), statistics, grad,
+                                        delta());
+  }
   if (problem.sink.defined()) {
     const at::Tensor share = sink_of(problem).sub(statistics.max).exp_().div_(statistics.sum);
-    grads.sink = share.mul_(delta).sum(c10::IntArrayRef{0, 2}).neg_();
+    grads.sink = share.mul_(delta()).sum(c10::IntArrayRef{0, 2}).neg_();
   }
   return grads;
 }

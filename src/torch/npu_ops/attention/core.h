@@ -38,6 +38,17 @@ struct Sequence {
   Range keys;
 };
 
+// It has a bit for each score of each sequence, in turn.
+struct Dropout {
+  double keep_prob = 1;
+  at::Tensor mask;  // Without one, the bits are drawn where they are used.
+  int64_t seed = 0;
+  int64_t offset = 0;
+  at::Tensor state;  // In a graph, those two as int64 on the device.
+
+  explicit operator bool() const { return keep_prob < 1; }
+};
+
 // softmax(scale * query @ key^T + bias_scale * bias) @ value.
 struct Problem {
   at::Tensor query;  // [B, N, Sq, D]
@@ -58,12 +69,12 @@ struct Problem {
 
   at::Tensor sink;  // Optional, [N]: one more logit for the denominator.
 
-  at::Tensor dropout_mask;  // Optional: a bit for each score of each sequence, in turn.
-  double keep_prob = 1;
+  Dropout dropout;
 
   // Otherwise Statistics::max may be any value that gives the right logsumexp, which can cost less.
   bool needs_true_max = false;
   bool wants_copies = false;  // See Result::copies.
+  bool wants_bias_grad = true;
 };
 
 // The softmax of a row is exp(score - max) / sum. Both are float32 [B, N, Sq]. A row without keys

@@ -13,25 +13,28 @@ void gen_mask(Op& op, In /*self*/, Sizes size, double p, Size seed, Size offset,
   ops::dropout_gen_mask(op, Shape(size).numel(), 1 - p, seed, offset, mask);
 }
 
-Tensor draw_mask(TorchCall& call, int64_t count, double keep_prob, RandomState state) {
-  ops::Tensor mask;
-  ops::dropout_gen_mask(call, count, keep_prob, state.seed, state.offset, mask);
-  return call.made(mask);
-}
-
 }  // namespace
 
-Tensor attention_mask(Op& op, const Tensor& query, int64_t count, double keep_prob,
-                      RandomState state) {
+Dropout drawn_dropout(Op& op, const Tensor& query, double keep_prob, RandomState state) {
   const std::shared_ptr<const RandomState> replayed = replayed_state(state);
-  if (!replayed || capture_of(op.stream()) == nullptr)
-    return draw_mask(op, count, keep_prob, replayed ? *replayed : state);
-  Tensor mask = query.new_empty({(count + 127) / 128 * 16}, at::kByte);
-  run_at_replay(op.stream(), "attention's dropout mask", [=] {
-    TorchCall later("npu_fusion_attention", mask);
-    mask.copy_(draw_mask(later, count, keep_prob, *replayed));
+  if (!replayed || capture_of(op.stream()) == nullptr) {
+    if (replayed) state = *replayed;
+    return {.keep_prob = keep_prob, .seed = state.seed, .offset = state.offset};
+  }
+  const Tensor on_device = query.new_empty({2}, at::kLong);
+  run_at_replay(op.stream(), "attention's seed", [=] {
+    on_device.copy_(upload({replayed->seed, replayed->offset}, at::kLong, on_device));
   });
-  return mask;
+  return {.keep_prob = keep_prob, .state = on_device};
+}
+
+ops::dropout::Bits bits_of(TorchCall& call, const Dropout& dropout) {
+  return {.mask = call.dense("dropout_mask", dropout.mask).as<uint8_t>(),
+          .mask_bytes = dropout.mask.defined() ? dropout.mask.numel() : 0,
+          .seed = static_cast<uint64_t>(dropout.seed),
+          .offset = static_cast<uint64_t>(dropout.offset),
+          .state = call.dense("the seed", dropout.state).as<uint64_t>(),
+          .keep_below = ops::dropout::Bits::threshold_for(dropout.keep_prob)};
 }
 
 const Operator kDropoutGenMask({

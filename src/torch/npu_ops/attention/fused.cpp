@@ -324,7 +324,7 @@ std::optional<Kernel> choose_kernel(const Problem& problem, std::span<const Tile
 
 std::optional<Plan> plan(const Problem& problem, std::span<const Tile> tiles, bool for_backward) {
   // The kernels find the maximum before they scale, so the scale must be positive.
-  if (tiles.empty() || problem.bias.defined() || problem.dropout_mask.defined() ||
+  if (tiles.empty() || problem.bias.defined() || problem.dropout ||
       !(static_cast<float>(problem.scale) > 0)) {
     return std::nullopt;
   }

@@ -20,6 +20,12 @@ struct Tile : Sequence {
   Sequence whole;
   int64_t first_bit = 0;  // Of `whole`, in the dropout mask.
 
+  int64_t corner_bit(int64_t heads) const {
+    const int64_t rows_before =
+        (items.begin - whole.items.begin) * heads * whole.rows.size + first_row;
+    return first_bit + rows_before * whole.keys.size + first_key;
+  }
+
   bool cut_below() const { return band.low > 1 - rows.size; }
   bool cut_above() const { return band.high < keys.size - 1; }
 
@@ -44,11 +50,16 @@ int64_t aligned_head_size(int64_t size);
 // Heads padded with zeros to `size` elements, each of them contiguous and, on a GPU, aligned.
 at::Tensor prepared(const at::Tensor& heads, int64_t size);
 
-// Our own forward kernel, on the host and on Hopper. The result covers the whole problem.
+// Our own kernels: forward on the host and on Hopper, and backward on Hopper where there is a mask,
+// a bias or dropout. The results cover the whole problem.
 namespace one_pass {
 
 bool takes(const Problem& problem, std::span<const Tile> tiles);
 Result forward(const Problem& problem, std::span<const Tile> tiles);
+
+bool takes_backward(const Problem& problem, std::span<const Tile> tiles);
+Gradients backward(const Problem& problem, std::span<const Tile> tiles, const at::Tensor& out,
+                   const Statistics& statistics, const at::Tensor& grad);
 
 }  // namespace one_pass
 

@@ -139,14 +139,12 @@ struct Training {
                          : std::vector<Sequence>{{{0, queries[0]}, {0, queries[2]}, {0, keys[2]}}},
         .bias = *bias,
         .bias_scale = pse_type == 1 ? scale : 1,
-        .sink = *sink,
-        .keep_prob = keep_prob};
+        .sink = *sink};
     const Shape& mask = masking.mask.shape;
     masking.apply(op, scores, mask.rank() == 2 ? Shape{1, 1} + mask : mask, problem);
     if (keep_prob < 1) {
-      problem.dropout_mask = dropout_mask.present()
-                                 ? *dropout_mask
-                                 : attention_mask(op, *query, score_count(), keep_prob, state);
+      problem.dropout = dropout_mask.present() ? Dropout{keep_prob, *dropout_mask}
+                                               : drawn_dropout(op, *query, keep_prob, state);
     }
     return problem;
   }
@@ -214,7 +212,8 @@ void fusion_attention_grad_v2(Op& op, Out dquery, Out dkey, Out dvalue, Out dbia
   like(dquery, plan.query);
   like(dkey, plan.key);
   like(dvalue, plan.value);
-  like(dbias, plan.bias);
+  const bool wants_dbias = op.arguments()["wants_dpse"].toOptional<bool>().value_or(true);
+  if (wants_dbias) like(dbias, plan.bias);
   like(dquery_rope, plan.query_rope);
   like(dkey_rope, plan.key_rope);
   like(dsink, plan.sink);
@@ -222,7 +221,8 @@ void fusion_attention_grad_v2(Op& op, Out dquery, Out dkey, Out dvalue, Out dbia
   Op::or_empty(dsink, kFloat32);
   if (op.traces()) return;
 
-  const Problem problem = plan.problem({plan.integer("seed"), plan.integer("offset")});
+  Problem problem = plan.problem({plan.integer("seed"), plan.integer("offset")});
+  problem.wants_bias_grad = wants_dbias;
   const StatisticsLayout statistics = plan.statistics(problem);
   const Gradients grads = backward(problem, plan.layout.view(*out, plan.queries[1]),
                                    {statistics.read(*max), statistics.read(*sum)},
@@ -320,7 +320,7 @@ constexpr std::string_view kForwardHints = "inner_precise gen_mask_parallel sync
 constexpr std::string_view kBackwardExample =
     "*(half(n, 2, 4, 16) for _ in range(4)), 2, 'BNSD', softmax_max=full(n, 2, 4, 8), "
     "softmax_sum=full(n, 2, 4, 8), attention_in=half(n, 2, 4, 16), keep_prob=0.5, "
-    "atten_mask=half(4, 4) > 1";
+    "atten_mask=half(4, 4) > 1, pse=half(1, 2, 4, 4)";
 
 }  // namespace
 
@@ -337,10 +337,10 @@ const Operator kFusionAttentionGrad({
     .base_formats = kAllFamilies,
 });
 
-const Operator kMaskedAttentionGrad(
-    kFusionAttentionGrad,
-    {"anynpu::_fusion_attention_grad", kBackward,
-     ", Tensor? dropout_mask=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"});
+const Operator kMaskedAttentionGrad(kFusionAttentionGrad,
+                                    {"anynpu::_fusion_attention_grad", kBackward,
+                                     ", Tensor? dropout_mask=None, bool wants_dpse=True) -> "
+                                     "(Tensor, Tensor, Tensor, Tensor, Tensor)"});
 
 const Operator kFusionAttentionGradV2({
     .schema = {"npu_fusion_attention_grad_v2", kBackwardV2,
@@ -355,28 +355,29 @@ const Operator kFusionAttentionGradV2({
     .base_formats = kAllFamilies,
 });
 
-const Operator kMaskedAttentionGradV2(
-    kFusionAttentionGradV2,
-    {"anynpu::_fusion_attention_grad_v2", kBackwardV2,
-     ", Tensor? dropout_mask=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"});
+const Operator kMaskedAttentionGradV2(kFusionAttentionGradV2,
+                                      {"anynpu::_fusion_attention_grad_v2", kBackwardV2,
+                                       ", Tensor? dropout_mask=None, bool wants_dpse=True) -> "
+                                       "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"});
 
 namespace {
 
 template <const Operator& kGrad, const Operator& kMaskedGrad>
 Tensors fusion_attention_formula(const Saved& s) {
-  if (s.given("pse") && s.tensor("pse").requires_grad())
-    refuse(rules::kAttentionBiasGradient, "npu_fusion_attention: pse requires grad");
+  const bool wants_dpse = s.given("pse") && s.tensor("pse").requires_grad();
+  if (wants_dpse) refuse(rules::kAttentionBiasGradient, "npu_fusion_attention: pse requires grad");
   const auto value_of = [&](std::string_view name) -> c10::IValue {
     constexpr std::array<std::string_view, 6> kResults{
         "attention_in", "softmax_max", "softmax_sum", "", "seed", "offset"};
     if (const auto* result = std::ranges::find(kResults, name); result != kResults.end())
       return s.result(result - kResults.begin());
+    if (name == "wants_dpse") return wants_dpse;
     return name == "dy" ? s.grad() : s[name == "scale_value" ? "scale" : name];
   };
   Tensors grads;
   for (const c10::IValue& grad :
        // NOLINTNEXTLINE(readability-redundant-parentheses): it sees some round template arguments.
-       (s.given("dropout_mask") ? kMaskedGrad : kGrad).by_name(value_of)) {
+       (s.given("dropout_mask") || s.given("pse") ? kMaskedGrad : kGrad).by_name(value_of)) {
     grads.push_back(Arguments::tensor_in(grad));
   }
   return grads;

@@ -1,0 +1,183 @@
+#pragma once
+
+#include <cmath>
+
+#include "ops/attention/forward.h"
+#include "ops/core/mma.cuh"
+
+// A mask, a bias and dropout, for a warp's tile of 16 by 64 scores. Its rows are queries, or with
+// kByKeys they are keys. Places outside the segment get any value, and nothing there is read.
+namespace anynpu::ops::attention {
+
+inline constexpr int kTermColumns = 64;
+using TermScores = Accumulator<kTermColumns>;
+using BiasTile = uint4[kWarpRows * kTermColumns * 2 / kPieceBytes];
+
+// Each lane has 16 keys of two queries.
+struct TermBits {
+  uint32_t hidden = 0, kept = 0;
+};
+
+// Calls `visit(i, bit)` for each of this thread's scores.
+template <bool kByKeys, class Visit>
+__device__ __forceinline__ void for_each_bit(uint32_t bits, const Visit& visit) {
+  constexpr int kInWord = kByKeys ? 4 : 8;
+#pragma unroll
+  for (int first = 0; first < TermScores::kCount; first += kInWord) {
+    const uint32_t word = kByKeys
+                              ? __shfl_sync(kAllLanes, bits, first + lane_id() % 4) >> lane_row()
+                              : __shfl_sync(kAllLanes, bits, first / 8, 4) >> lane_column();
+#pragma unroll
+    for (int i = 0; i < kInWord; ++i) {
+      const int place =
+          kByKeys ? i % 2 * 16 + i / 2 * 8 : TermScores::half(i) * 16 + TermScores::column(i);
+      visit(first + i, (word & 1U << place) != 0);
+    }
+  }
+}
+
+// `query` and `key` name a tile's corner, counted from the segment's.
+template <class T, bool kByKeys>
+class Terms {
+ public:
+  // `staged` is the warp's own.
+  __device__ Terms(const AttentionForward& attention, const AttentionForward::Segment& segment,
+                   int item, int head, BiasTile& staged)
+      : attention_(attention),
+        segment_(segment),
+        item_(item - segment.first_item),
+        head_(head),
+        staged_(staged) {}
+
+  // For the next complete().
+  __device__ __forceinline__ void start_bias(int query, int key) const {
+    if (attention_.bias == nullptr) return;
+    constexpr int kPieces = kRowBytes / kPieceBytes, kValues = kPieceBytes / sizeof(T);
+    const int piece = lane_id() % kPieces;
+    const int first = key + piece * kValues, count = min(segment_.keys - first, kValues);
+    const int64_t step = attention_.bias_strides[3];
+    const T* const column =
+        static_cast<const T*>(attention_.bias) + place(attention_.bias_strides, 0, first);
+    __syncwarp();
+    if (count <= 0) return;
+#pragma unroll 1
+    for (int row = lane_id() / kPieces; row < sizeof(BiasTile) / kRowBytes;
+         row += kWarpSize / kPieces) {
+      const T* source = column + min(query + row, segment_.rows - 1) * attention_.bias_strides[2];
+      T* target = reinterpret_cast<T*>(staged_) + swizzled<kRowBytes>(row, piece) / sizeof(T);
+      if (step == 1 && aligned_to(kPieceBytes, source)) {
+        start_copy_of(shared_address(target), source, count * sizeof(T));
+        continue;
+      }
+      T values[kValues];
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) values[i] = source[min(i, count - 1) * step];
+      *reinterpret_cast<uint4*>(target) = bit_cast<uint4>(values);
+    }
+  }
+
+  __device__ __forceinline__ TermBits bits_of(int query, int key) const {
+    query += kByKeys ? 2 * lane_id() : lane_row();
+    key = min(key + (kByKeys ? 0 : lane_id() % 4 * 16), segment_.keys - 1);
+    const int queries[] = {min(query, segment_.rows - 1),
+                           min(query + (kByKeys ? 1 : 8), segment_.rows - 1)};
+    TermBits bits;
+    if (attention_.hidden != nullptr)
+      bits.hidden = hidden(queries[0], key) | hidden(queries[1], key) << 16;
+    if (attention_.kept_scale != 0) bits.kept = kept(queries, key);
+    return bits;
+  }
+
+  // Scales the scores, adds the bias, and hides what the mask hides.
+  __device__ __forceinline__ void complete(TermScores& scores, const TermBits& bits) const {
+#pragma unroll
+    for (float& score : scores.values) score *= attention_.scale;
+    if (attention_.bias != nullptr) add_bias(scores);
+    if (attention_.hidden == nullptr) return;
+    for_each_bit<kByKeys>(bits.hidden, [&](int i, bool hides) {
+      if (hides) scores.values[i] = -INFINITY;
+    });
+  }
+
+  __device__ int64_t place(const std::array<int64_t, 4>& strides, int query, int key) const {
+    return item_ * strides[0] + head_ * strides[1] + query * strides[2] + key * strides[3];
+  }
+
+ private:
+  static constexpr int kRowBytes =
+      2 * (kByKeys ? kWarpRows : kTermColumns);  // Of one query's bias.
+
+  __device__ __forceinline__ void add_bias(TermScores& scores) const {
+    end_batch_of_copies();
+    await_copies<0>();
+    __syncwarp();
+#pragma unroll
+    for (int column = 0; column < kTermColumns; column += 16) {
+      uint32_t pairs[4];
+      if constexpr (kByKeys) {
+        load_transposed(pairs, shared_address(staged_) +
+                                   swizzled<kRowBytes>(column + lane_id() / 16 * 8 + lane_id() % 8,
+                                                       lane_id() / 8 % 2));
+      } else {
+        load_matrices(pairs, shared_address(staged_) +
+                                 swizzled<kRowBytes>(lane_id() % 16, column / 8 + lane_id() / 16));
+      }
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const auto bias =
+            static_cast<float>(bit_cast<T>(static_cast<uint16_t>(pairs[i / 2] >> i % 2 * 16)));
+        float& score = scores.values[column / 2 + i];
+        score = fmaf(bias, attention_.bias_scale, score);
+      }
+    }
+  }
+
+  __device__ __forceinline__ uint32_t hidden(int query, int key) const {
+    const uint8_t* source = attention_.hidden + place(attention_.hidden_strides, query, key);
+    const int64_t step = attention_.hidden_strides[3];
+    const int count = min(segment_.keys - key, 16);
+    uint32_t bits = 0;
+    if (step != 1 || count < 16 || !aligned_to(16, source)) {
+#pragma unroll 4
+      for (int i = 0; i < count; ++i) bits |= uint32_t{source[i * step] != 0} << i;
+      return bits;
+    }
+    const uint4 piece = __ldg(reinterpret_cast<const uint4*>(source));
+    const uint32_t words[] = {piece.x, piece.y, piece.z, piece.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      // Sets the top bit of each byte that is not zero, and gathers the four.
+      const uint32_t tops = ((words[i] & 0x7F7F7F7F) + 0x7F7F7F7F | words[i]) & 0x80808080;
+      bits |= tops * 0x00204081 >> 28 << 4 * i;
+    }
+    return bits;
+  }
+
+  __device__ __forceinline__ uint32_t kept(const int (&queries)[2], int key) const {
+    const int64_t matrix = int64_t{item_} * attention_.query.heads + head_;
+    int64_t starts[2];
+    for (int i = 0; i < 2; ++i) {
+      starts[i] =
+          segment_.first_bit + (matrix * segment_.bit_rows + queries[i]) * segment_.bit_keys + key;
+    }
+    const dropout::Bits& source = attention_.kept;
+    const int bytes = __any_sync(kAllLanes, ((starts[0] | starts[1]) & 7) != 0) ? 3 : 2;
+    uint32_t bits[2] = {};
+#pragma unroll 1
+    for (int byte = 0; byte < bytes; ++byte) {
+      if (source.mask != nullptr) {
+        for (int i = 0; i < 2; ++i) bits[i] |= source.read((starts[i] >> 3) + byte) << 8 * byte;
+      } else {
+        for (int i = 0; i < 2; ++i) bits[i] |= source.draw((starts[i] >> 3) + byte) << 8 * byte;
+      }
+    }
+    return (bits[0] >> (starts[0] & 7) & 0xFFFF) | bits[1] >> (starts[1] & 7) << 16;
+  }
+
+  const AttentionForward& attention_;
+  const AttentionForward::Segment& segment_;
+  int item_, head_;
+  BiasTile& staged_;
+};
+
+}  // namespace anynpu::ops::attention
