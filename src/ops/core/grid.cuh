@@ -47,6 +47,7 @@ struct Grid {
   int64_t blocks;
   int threads;
   size_t shared_bytes = 0;
+  unsigned cluster_blocks = 1;  // More need Hopper.
 };
 
 // From Hopper on, the grid is set up while the kernel before it drains. So `kernel` must call
@@ -56,14 +57,16 @@ template <class... Parameters>
 void launch_grid(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t stream,
                  const std::type_identity_t<Parameters>&... arguments) {
   if (grid.blocks == 0) return;
-  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[] = {{.id = cudaLaunchAttributeProgrammaticStreamSerialization},
+                                      {.id = cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].val.clusterDim = {grid.cluster_blocks, 1, 1};
   const cudaLaunchConfig_t config{.gridDim = static_cast<unsigned>(grid.blocks),
                                   .blockDim = static_cast<unsigned>(grid.threads),
                                   .dynamicSmemBytes = grid.shared_bytes,
                                   .stream = stream,
-                                  .attrs = &overlap,
-                                  .numAttrs = runs_sm90() ? 1U : 0U};
+                                  .attrs = attributes,
+                                  .numAttrs = grid.cluster_blocks > 1 ? 2U : runs_sm90() ? 1U : 0U};
   cudaLaunchKernelEx(&config, kernel, arguments...);  // launch_on_cuda() collects the error.
 }
 

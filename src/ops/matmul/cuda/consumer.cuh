@@ -9,7 +9,7 @@ namespace anynpu::ops::product {
 template <class Operands, class Shape>
 class Consumer {
  public:
-  __device__ Consumer(Shared<Shape>& shared, int number) : shared_(shared), number_(number) {}
+  __device__ Consumer(Shared<Shape>& shared, int number, int blocks) : shared_(shared), number_(number), blocks_(blocks) {}
 
   template <class Job>
   __device__ __forceinline__ void run(const Job& job) {
@@ -64,15 +64,15 @@ class Consumer {
            has_offset},
           turn != first);
       if constexpr (Operands::kFinishesSteps) {
-        shared_.stages.release(turn);
+        shared_.stages.release_in_cluster(turn, blocks_);
       } else {
         cute::warpgroup_wait<1>();
-        if (turn != first) shared_.stages.release(turn - 1);
+        if (turn != first) shared_.stages.release_in_cluster(turn - 1, blocks_);
       }
     } while (++turn != end);
     cute::warpgroup_wait<0>();
     sums.template pin<kRows>();
-    if (!Operands::kFinishesSteps) shared_.stages.release(end - 1);
+    if (!Operands::kFinishesSteps) shared_.stages.release_in_cluster(end - 1, blocks_);
   }
 
   // Gives a tile without steps its zeros.
@@ -123,9 +123,9 @@ class Consumer {
     if (has_factors) load_factors(product, tile().group, part(kPanelRows), factors);
     Values sums{};
     if (product.transposed) {
-      multiply<Layout::kTransposed, 16, 64, 96, 128, 192>(sums, product.integers.offset != nullptr);
+      multiply<Layout::kTransposed, 16, 64, 96, 128, 160, 192>(sums, product.integers.offset != nullptr);
     } else {
-      multiply<Layout::kPlain, 16, 64, 96, 128, 192>(sums, product.integers.offset != nullptr);
+      multiply<Layout::kPlain, 16, 64, 96, 128, 160, 192>(sums, product.integers.offset != nullptr);
     }
     if constexpr (Operands::kBytes == 2) {
       if (!has_factors) return round(sums, rounded);
@@ -171,6 +171,7 @@ class Consumer {
 
   Shared<Shape>& shared_;
   int number_;
+ int blocks_;
   uint32_t place_ = 0;  // In the queue of tiles.
 };
 

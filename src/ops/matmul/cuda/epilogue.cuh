@@ -46,7 +46,14 @@ __device__ inline uint4& piece_at(void* matrix, int64_t index) {
   return *reinterpret_cast<uint4*>(static_cast<uint16_t*>(matrix) + index);
 }
 
-__device__ inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+// The special function unit bounds the epilogue. Its tanh has 11 bits, which is enough for bfloat16.
+template <class T>
+__device__ float sigmoid(float x) {
+  if constexpr (std::is_same_v<T, Float16>) return __fdividef(1, 1 + __expf(-x));
+  float tanh = x * 0.5F;
+  asm("tanh.approx.f32 %0, %0;" : "+f"(tanh));
+  return fmaf(tanh, 0.5F, 0.5F);
+}
 
 // A thread's sums as pairs of 16-bit values, which leaves half its registers to the epilogue. Two
 // pairs hold four sums: by column, or if the thread's columns are neighbours, by row.
@@ -148,7 +155,7 @@ __device__ void write_swiglu(const GroupedMatmul& product, const Part& part, int
     }
     Eight<T> gate(gates), up(ups);
 #pragma unroll
-    for (int i = 0; i < kPieceValues; ++i) gate[i] = gate[i] * sigmoid(gate[i]) * up[i];
+    for (int i = 0; i < kPieceValues; ++i) gate[i] = gate[i] * sigmoid<T>(gate[i]) * up[i];
     if (exists) piece_at(product.y, start + column) = gate.rounded();
   });
 }
@@ -175,7 +182,7 @@ class SwiGluGradWriter {
           float dot = 0;
 #pragma unroll
           for (int i = 0; i < kPieceValues; ++i) {
-            const float open = sigmoid(gate[i]), silu = gate[i] * open, value = silu * up[i];
+            const float open = sigmoid<T>(gate[i]), silu = gate[i] * open, value = silu * up[i];
             const float weighted = grad[i] * prob;
             dot = fmaf(grad[i], value, dot);
             gate[i] = weighted * up[i] * fmaf(silu, 1 - open, open);

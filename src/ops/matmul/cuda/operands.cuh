@@ -1,5 +1,6 @@
 #pragma once
 
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // For 160 rows.
 #include <cute/arch/mma_sm90.hpp>
 #include <cute/int_tuple.hpp>
 #include <utility>

@@ -46,6 +46,17 @@ __device__ inline void arrive_with_copies(hopper::Barrier& full) {
                : "memory");
 }
 
+// The blocks of a pair bring alternate panels.
+__device__ inline void load_columns(int blocks, int panel, uint32_t stage, const CUtensorMap& map, int inner, int outer, int group,
+                                    hopper::Barrier& full) {
+  const uint32_t target = stage + panel * kPanelBytes;
+  if (blocks == 1) {
+    hopper::load_panel(target, map, inner, outer, group, 0, full);
+  } else if (panel % 2 == hopper::cluster_rank()) {
+    hopper::load_panel_into_pair(target, map, inner, outer, group, full);
+  }
+}
+
 struct MatmulJob {
   CUtensorMap weight_map;
   CUtensorMap x_map;  // Unless x is picked.
@@ -53,6 +64,7 @@ struct MatmulJob {
   int row_bytes;      // Of x.
   int panel_columns;  // Of the result, for each panel: halved by SwiGLU.
   int column_tiles;
+  int blocks;  // That work on a tile: 1 or 2.
 
   __device__ bool copies() const { return product.x.picked != nullptr; }
 };
@@ -62,6 +74,7 @@ struct OuterProductJob {
   CUtensorMap right_map;
   GroupedOuterProduct product;
   int column_tiles;
+  int blocks;  // That work on a tile: 1 or 2.
 
   __device__ bool copies() const { return true; }
 };
@@ -70,11 +83,10 @@ template <class Shape>
 __device__ Tile find_tile(const MatmulJob& job, int number, GroupCursor<Shape>& cursor) {
   const RowGroups& groups = job.product.groups;
   int row_tile = number / job.column_tiles;
-  Tile tile{.group = cursor.seek(groups, row_tile)};
+  Tile tile{.group = cursor.seek(groups, job.blocks, row_tile)};
   if (tile.group > groups.count) return tile;
   tile.begin = end_of(groups, tile.group - 1);
-  place<Shape>(tile, number - row_tile * job.column_tiles, end_of(groups, tile.group) - tile.begin,
-               job.column_tiles, Shape::kColumnPanels * job.panel_columns);
+  place<Shape>(tile, number - row_tile * job.column_tiles, end_of(groups, tile.group) - tile.begin, job.blocks, job.column_tiles, Shape::kColumnPanels * job.panel_columns);
   tile.row += tile.begin;
   tile.steps = tile.group < groups.count ? tiles_for(job.row_bytes, kPanelRowBytes) : 0;
   return tile;
@@ -83,10 +95,10 @@ __device__ Tile find_tile(const MatmulJob& job, int number, GroupCursor<Shape>& 
 template <class Shape>
 __device__ Tile find_tile(const OuterProductJob& job, int number, GroupCursor<Shape>& /*cursor*/) {
   const GroupedOuterProduct& product = job.product;
-  const int in_group = tiles_for(product.left_width, Shape::kRows) * job.column_tiles;
+  const int in_group = row_tiles_for<Shape>(product.left_width, job.blocks) * job.column_tiles;
   Tile tile{.group = number / in_group};
   if (tile.group >= product.groups.count) return tile;
-  place<Shape>(tile, number % in_group, product.left_width, job.column_tiles,
+  place<Shape>(tile, number % in_group, product.left_width, job.blocks, job.column_tiles,
                Shape::kColumnPanels * kPanelRows);
   tile.begin = end_of(product.groups, tile.group - 1);
   tile.end = end_of(product.groups, tile.group);
@@ -183,8 +195,7 @@ __device__ void load_tile(const MatmulJob& job, const Tile& tile, Shared<Shape>&
     if (cute::elect_one_sync()) {
       full.arrive_expecting((int{has_weights} + int{has_rows}) * kPanelBytes);
       if (has_weights) {
-        hopper::load_panel(stage + warp * kPanelBytes, job.weight_map, path.inner, path.outer,
-                           tile.group, 0, full);
+        load_columns(job.blocks, warp, stage, job.weight_map, path.inner, path.outer, tile.group, full);
       }
       if (has_rows) {
         hopper::load_panel(rows + row_panel * kPanelBytes, job.x_map, step * hopper::kPanelColumns,
@@ -262,8 +273,7 @@ __device__ void load_tile(const OuterProductJob& job, const Tile& tile, Shared<S
     if (cute::elect_one_sync()) {
       full.arrive_expecting((int{has_right} + int{has_left}) * kPanelBytes);
       if (has_right) {
-        hopper::load_panel(right + warp * kPanelBytes, job.right_map,
-                           tile.column + warp * kPanelRows, first, 0, 0, full);
+        load_columns(job.blocks, warp, right, job.right_map, tile.column + warp * kPanelRows, first, 0, full);
       }
       if (has_left) {
         hopper::load_panel(left + left_panel * kPanelBytes, job.left_map,
@@ -291,20 +301,35 @@ __device__ void load_tile(const OuterProductJob& job, const Tile& tile, Shared<S
   }
 }
 
+// By one thread of each block of a pair. Returns the first block's `number`.
+template <class Shape>
+__device__ int agree_on(int number, uint32_t place, Shared<Shape>& shared) {
+  if (hopper::cluster_rank() == 0) {
+    shared.numbers.acquire(place).send(1, shared.number, number);
+    return number;
+  }
+  shared.numbers.full[0].arrive_expecting(sizeof(number));
+  shared.numbers.await(place);
+  number = shared.number;
+  shared.numbers.empty[0].arrive_in(0);
+  return number;
+}
+
 template <class Operands, class Shape, class Job>
 __device__ void produce(const Job& job, Shared<Shape>& shared) {
   GroupCursor<Shape> cursor;
-  int number = static_cast<int>(blockIdx.x);
+  int number = static_cast<int>(blockIdx.x) >> (job.blocks - 1);
   uint32_t turn = 0;
   int ends_to_tell = kConsumers / Shape::kSharers;
   for (uint32_t place = 0; ends_to_tell > 0; ++place) {
     Tile& queued = shared.queue[shared.tiles.stage(place)];
     if (warp_id() == 0) {
-      Tile tile = find_tile<Shape>(job, hopper::uniform(number), cursor);
+      if (job.blocks == 2 && lane_id() == 0) number = agree_on(number, place, shared);
+ Tile tile = find_tile<Shape>(job, hopper::uniform(number), cursor);
       tile.turn = turn;
       turn += tile.steps;
       if (lane_id() == 0) {
-        if (tile.rows > 0) number = atomicAdd(job.product.counter, 1);
+        if (tile.rows > 0 && hopper::cluster_rank() == 0) number = atomicAdd(job.product.counter, 1);
         hopper::Barrier& full = shared.tiles.acquire(place);
         queued = tile;
         full.arrive();

@@ -73,6 +73,9 @@ struct Shared {
   hopper::Ring<Shape::kStages> stages;
   hopper::Ring<kQueuedTiles> tiles;
   hopper::Barrier may_multiply[kConsumers];
+  // How the first block of a pair tells the second which tile is next.
+  hopper::Ring<1> numbers;
+  int number;
 
   __device__ uint32_t stage_at(uint32_t turn) const {
     return shared_address(memory) + stages.stage(turn) * Shape::kStageBytes;
@@ -86,25 +89,37 @@ __device__ inline void sync_warpgroup(int warpgroup) {
 
 __device__ inline int thread_in_group() { return static_cast<int>(threadIdx.x % kGroupThreads); }
 
+// Blocks work alone, or in pairs that read each panel of columns once for both. A pair takes twice
+// the rows.
+template <class Shape>
+constexpr int row_tiles_for(int rows, int blocks) {
+  return (tiles_for(rows, Shape::kRows) + blocks - 1) >> (blocks - 1);
+}
+
 // Places the tile with this number in a result of `rows` rows. Tiles that run at the same time lie
 // in a band of rows, and so find each other's operands in the L2 cache.
 template <class Shape>
-__device__ void place(Tile& tile, int number, int rows, int column_tiles, int tile_columns) {
-  constexpr int kBand = 16;
-  const int row_tiles = tiles_for(rows, Shape::kRows);
-  const int band = number / (kBand * column_tiles) * kBand;
-  const int height = std::min(int{kBand}, row_tiles - band);
+__device__ void place(Tile& tile, int number, int rows, int blocks, int column_tiles, int tile_columns) {
+  const int band_tiles = 16 >> (blocks - 1), tile_rows = blocks * Shape::kRows;
+  const int row_tiles = row_tiles_for<Shape>(rows, blocks);
+  const int band = number / (band_tiles * column_tiles) * band_tiles;
+  const int height = std::min(band_tiles, row_tiles - band);
   const int within = number - band * column_tiles;
   const int index = band + within % height;
   tile.column = within / height * tile_columns;
 
   // A thin last tile would wait for its weights, so it takes rows from the one before.
-  const int last_rows = rows - (row_tiles - 1) * Shape::kRows;
-  const int moved =
-      Shape::kRows == 3 * kPanelRows && row_tiles > 1 && last_rows <= kPanelRows ? kPanelRows : 0;
-  const auto start = [&](int i) { return i * Shape::kRows - (i == row_tiles - 1 ? moved : 0); };
+  const int thin = blocks * kPanelRows, last_rows = rows - (row_tiles - 1) * tile_rows;
+  const int moved = Shape::kRows == 3 * kPanelRows && row_tiles > 1 && last_rows <= thin ? thin : 0;
+  const auto start = [&](int i) { return i * tile_rows - (i == row_tiles - 1 ? moved : 0); };
   tile.row = start(index);
   tile.rows = std::min(start(index + 1), rows) - tile.row;
+  if (blocks == 1) return;
+
+  // Both get as many rows. Any that they share, they give the same values.
+  const int own = std::min(tiles_for(tile.rows, 16) * 8, tile.rows);
+  tile.row += hopper::cluster_rank() * (tile.rows - own);
+  tile.rows = own;
 }
 
 // The rows after the last group count as group number `groups.count`.
@@ -118,10 +133,10 @@ template <class Shape>
 class GroupCursor {
  public:
   // Makes `row_tile` the number of the group's first. Past the end, the group is above all others.
-  __device__ int seek(const RowGroups& groups, int& row_tile) {
+  __device__ int seek(const RowGroups& groups, int blocks, int& row_tile) {
     for (; group_ <= groups.count; group_ += kWarpSize) {
       const int group = group_ + lane_id();
-      const int own = tiles_for(end_of(groups, group) - end_of(groups, group - 1), Shape::kRows);
+      const int own = row_tiles_for<Shape>(end_of(groups, group) - end_of(groups, group - 1), blocks);
       int through = own;
 #pragma unroll
       for (int distance = 1; distance < kWarpSize; distance *= 2) {

@@ -263,7 +263,7 @@ torch::jit::Stack call_without_tensors(Op& op, const Operator& target) {
       return op.arguments()[name];
     const Arg numbers = op.tensor(name);
     op.check_tensor(numbers, kIndices);
-    if (!is_list) return numbers->item<int64_t>();
+    if (!is_list) return numbers->item().toSymInt();
     op.check(!numbers->is_privateuseone() && numbers.rank() == 1, name,
              ": tensor must be on CPU, and 1-dimensional, got shape ", numbers.shape, " on ",
              numbers->device());

@@ -2,6 +2,10 @@
 
 #include <algorithm>
 
+#include "runtime/trace.h"
+#include "torch/npu_ops/quant/arithmetic.h"
+#include "torch/trace/accesses.h"
+
 namespace anynpu::backend::matmul {
 namespace {
 
@@ -27,6 +31,11 @@ void* held(TorchCall& call, const Tensor& tensor) {
   return call.strided(call.describe("an operand", tensor), 1).tensor.data;
 }
 
+void* written(TorchCall& call, const Tensor& tensor) {
+  if (trace::active()) trace_use(call.name(), call.stream(), tensor, /*writes=*/true);
+  return held(call, tensor);
+}
+
 ops::PickedRows picked_rows(TorchCall& call, const Rows& rows) {
   const Tensor matrix = with_aligned_rows(rows.matrix);
   return {held(call, matrix), byte_stride(matrix, 0),
@@ -34,7 +43,7 @@ ops::PickedRows picked_rows(TorchCall& call, const Rows& rows) {
 }
 
 ops::RowGroups row_groups(TorchCall& call, const Tensor& ends, int64_t rows) {
-  return {call.dense("the groups", ends).as<int32_t>(), static_cast<int32_t>(ends.numel()),
+  return {call.dense("the groups", ends).as<int32_t>(), ends.defined() ? static_cast<int32_t>(ends.numel()) : 1,
           static_cast<int32_t>(rows)};
 }
 
@@ -86,17 +95,61 @@ void gpu_product(TorchCall& call, const Rows& x, const Tensor& weight, const Ten
                  const Tensor& y, ops::GroupedMatmul product) {
   product.transposed = weight.stride(2) != 1;
   const Tensor lying = with_aligned_rows(product.transposed ? weight.mT() : weight);
-  product.dtype = to_dtype(weight.scalar_type());
+  product.dtype = to_dtype(x.matrix.scalar_type());
   product.result = to_dtype(y.scalar_type());
   product.groups = row_groups(call, ends, x.count());
-  product.inputs = static_cast<int32_t>(weight.size(1));
+  product.inputs = static_cast<int32_t>(x.matrix.size(1));
   product.outputs = static_cast<int32_t>(y.size(1));
   product.x = picked_rows(call, x);
   product.weight = held(call, lying);
   product.weight_stride = byte_stride(lying, 1);
   product.group_stride = byte_stride(lying, 0);
-  product.y = held(call, y);
+  product.y = written(call, y);
   launch_with_counter(call, product);
+}
+
+bool fits_gpu_layer(const TorchCall& call, const Tensor& x, const Layer& layer, DType result) {
+  constexpr int64_t kRunMultiple = 32;
+  const Tensor weight = layer.weight.dim() == 2 ? layer.weight.unsqueeze(0) : layer.weight;
+  if (!layer.antiquant_scale.defined()) {
+    return (result == kFloat16 || result == kBFloat16) && weight.dtype() == x.dtype() &&
+           fits_gpu_product(call, x.size(0), weight);
+  }
+  const int64_t bytes = weight.element_size(), inner = weight.stride(2) == 1 ? 2 : 1;
+  return result == to_dtype(x.scalar_type()) && layer.antiquant_scale.dtype() == x.dtype() &&
+         (bytes == 1 || layer.is_packed_along_k() == (inner == 1)) &&
+         is_row_width(weight.size(inner), bytes) &&
+         (layer.run() == layer.inputs() || layer.run() % kRunMultiple == 0) &&
+         fits_gpu_outer_product(call, x.scalar_type(), x.size(0), layer.inputs(), layer.outputs());
+}
+
+void gpu_layer(TorchCall& call, const Tensor& x, const Layer& layer, const Tensor& token_scale,
+               const Tensor& ends, const Tensor& y) {
+  const auto by_output = [&](const Tensor& values) {
+    return !values.defined() || values.size(-1) == y.size(1) ? values : values.flatten().expand({y.size(1)});
+  };
+  Affine affine{layer.scale, layer.offset};
+  if (layer.packs_scale) {
+    affine = read_scale(pack_scale(layer.scale, layer.offset));
+  } else if (layer.scale.defined() && !layer.scale.is_floating_point()) {
+    affine = read_scale(layer.scale, layer.offset);
+  }
+  ops::GroupedMatmul product = with_factors(call, by_output(affine.scale), token_scale, layer.bias);
+  if (affine.offset.defined()) {
+    const ops::Tensor sum = call.dense("offset", by_output(product.bias ? affine.offset.add(layer.bias) : affine.offset));
+    product.bias = {sum.data, sum.dtype};
+  }
+  if (layer.antiquant_scale.defined()) {
+    const auto parameter = [&](const Tensor& values) {
+      if (!values.defined()) return static_cast<void*>(nullptr);
+      return held(call, with_aligned_rows(by_output(values).reshape({-1, y.size(1)}).contiguous()));
+    };
+    product.integers = {.bits = layer.weight.element_size() == 1 ? 8 : 4,
+                        .run = static_cast<int32_t>(layer.run()),
+                        .scale = parameter(layer.antiquant_scale),
+                        .offset = parameter(layer.antiquant_offset)};
+  }
+  gpu_product(call, {x}, ends.defined() ? layer.weight : layer.weight.unsqueeze(0), ends, y, product);
 }
 
 void gpu_outer_product(TorchCall& call, const Rows& left, const Rows& right, const Tensor& ends,
@@ -111,7 +164,7 @@ void gpu_outer_product(TorchCall& call, const Rows& left, const Rows& right, con
                                      .right = picked_rows(call, second),
                                      .left_width = static_cast<int32_t>(first.matrix.size(1)),
                                      .right_width = static_cast<int32_t>(second.matrix.size(1)),
-                                     .y = held(call, swaps ? y.mT() : y)});
+                                     .y = written(call, swaps ? y.mT() : y)});
 }
 
 }  // namespace anynpu::backend::matmul

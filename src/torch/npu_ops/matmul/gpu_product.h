@@ -1,7 +1,7 @@
 #pragma once
 
 #include "ops/matmul/product.h"
-#include "torch/npu_ops/core/op.h"
+#include "torch/npu_ops/matmul/layer.h"
 
 // PyTorch's tensors as the operands of our own grouped products.
 namespace anynpu::backend::matmul {
@@ -32,6 +32,11 @@ ops::GroupedMatmul with_factors(TorchCall& call, const Tensor& scale, const Tens
 // tensors that the call holds. `ends` are int32.
 void gpu_product(TorchCall& call, const Rows& x, const Tensor& weight, const Tensor& ends,
                  const Tensor& y, ops::GroupedMatmul product = {});
+
+// The same for Layer::apply() on a matrix. Without `ends`, the layer is one expert.
+bool fits_gpu_layer(const TorchCall& call, const Tensor& x, const Layer& layer, DType result);
+void gpu_layer(TorchCall& call, const Tensor& x, const Layer& layer, const Tensor& token_scale,
+               const Tensor& ends, const Tensor& y);
 
 // y[group] = left^T @ right. `y` may be contiguous or transposed.
 void gpu_outer_product(TorchCall& call, const Rows& left, const Rows& right, const Tensor& ends,

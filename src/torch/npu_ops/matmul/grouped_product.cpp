@@ -36,20 +36,17 @@ struct Multiplier : GroupedProduct {
 
   bool fits_own_kernel(const Op& op) const {
     const Layer& layer = layers[0];
-    if (!is_one_call() || layer.weight.scalar_type() != x[0].scalar_type()) return false;
-    if (fits_grouped_gemm() && !layer.bias.defined() &&
-        split_length() >= kLongGroupRows * group_count) {
+    const bool is_plain = layer.weight.scalar_type() == x[0].scalar_type();
+    if (!is_one_call() || (is_plain && fits_grouped_gemm() && !layer.bias.defined() &&
+        split_length() >= kLongGroupRows * group_count)) {
       return false;
     }
     if (along_k()) {
-      return fits_gpu_outer_product(op, x[0].scalar_type(), split_length(), x[0].size(0),
+      return is_plain && fits_gpu_outer_product(op, x[0].scalar_type(), split_length(), x[0].size(0),
                                     outputs());
     }
-    // An int64 scale may hold an offset.
-    return (result == kFloat16 || result == kBFloat16) && act_type == 0 &&
-           !layer.offset.defined() && (!layer.scale.defined() || layer.scale.is_floating_point()) &&
-           fits_gpu_product(op, split_length(), layer.weight);
-  }
+    return act_type == 0 && fits_gpu_layer(op, x[0], layer, result);
+}
 
   Tensor by_own_kernel(Op& op, const Tensor& ends) const {
     const Layer& layer = layers[0];
@@ -57,10 +54,8 @@ struct Multiplier : GroupedProduct {
     if (along_k()) {
       gpu_outer_product(op, {x[0].t()}, {layer.weight}, ends, y);
     } else {
-      gpu_product(op, {x[0]}, layer.weight, ends, y,
-                  with_factors(op, layer.scale, token_scales.empty() ? Tensor() : token_scales[0],
-                               layer.bias));
-    }
+      gpu_layer(op, x[0], layer, token_scales.empty() ? Tensor() : token_scales[0], ends, y);
+}
     return y;
   }
 

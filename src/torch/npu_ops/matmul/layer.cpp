@@ -124,6 +124,12 @@ int64_t Layer::outputs() const {
   return weight.size(-1) * (is_int4(weight) && !is_packed_along_k() ? kInt4PerWord : 1);
 }
 
+int64_t Layer::run() const {
+  const bool has_runs = antiquant_scale.defined() && antiquant_scale.dim() == weight.dim();
+  if (!has_runs || antiquant_scale.size(-2) == 1) return inputs();
+  return group_size > 0 ? group_size : inputs() / antiquant_scale.size(-2);
+}
+
 Layer Layer::expert(int64_t index) const {
   Layer one = *this;
   for (Tensor* part : {&one.weight, &one.bias, &one.scale, &one.offset, &one.antiquant_scale,

@@ -30,6 +30,9 @@ struct Layer {
   int64_t inputs() const;
   int64_t outputs() const;
 
+  // The inputs that share an antiquant_scale.
+  int64_t run() const;
+
   Layer expert(int64_t index) const;
 
   // What an input of this dtype is multiplied by: the weight unpacked and, for floats, dequantised.

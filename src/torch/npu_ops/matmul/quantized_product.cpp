@@ -15,11 +15,10 @@ bool lies_transposed(const Layer& layer) {
   return weight.stride(0) == 1 && (weight.stride(1) != 1 || weight.size(1) == 1);
 }
 
-// The inputs that share a scale.
-int64_t run_of(const Layer& layer) {
-  const Tensor& scale = layer.antiquant_scale;
-  if (!scale.defined() || scale.dim() < 2 || scale.size(0) == 1) return layer.inputs();
-  return layer.group_size > 0 ? layer.group_size : layer.inputs() / scale.size(0);
+// Hopper's kernel does not split the inputs, so it needs enough tiles of results.
+bool fills_gpu(int64_t rows, int64_t outputs) {
+  constexpr int64_t kLeastResults = int64_t{56} * 128 * 256;
+  return rows > ops::QuantizedMatmul::kGpuRows && rows * outputs >= kLeastResults;
 }
 
 bool starts_aligned(const Tensor& tensor) {
@@ -29,7 +28,7 @@ bool starts_aligned(const Tensor& tensor) {
 bool fits_gpu_form(const Layer& layer, const Tensor& x) {
   const Tensor& weight = layer.weight;
   const int inner = lies_transposed(layer) ? 0 : 1;
-  const int64_t run = run_of(layer);
+  const int64_t run = layer.run();
   const int64_t spans = (weight.size(inner) | weight.stride(1 - inner)) * weight.element_size() |
                         layer.inputs() * x.element_size() |
                         (x.is_floating_point() ? layer.outputs() * x.element_size() : 0);
@@ -55,7 +54,7 @@ ops::IntegerWeight integer_weight(TorchCall& call, const Layer& layer) {
           .stride = values.strides[transposed] * layer.weight.element_size(),
           .scale = weight_parameter(call, layer.antiquant_scale, layer.outputs()),
           .offset = weight_parameter(call, layer.antiquant_offset, layer.outputs()),
-          .run = static_cast<int32_t>(run_of(layer))};
+          .run = static_cast<int32_t>(layer.run())};
 }
 
 ops::SumsToResult sums_to_result(TorchCall& call, const Layer& layer, const ops::Tensor& y,
@@ -110,6 +109,11 @@ Tensor quantized_product(const Layer& layer, const Tensor& x, DType result,
                                : token_scale.expand(plain(leading + Shape{1}));
   ops::Tensor y;
   call.output(y, result, leading + Shape{layer.outputs()});
+
+  if (fills_gpu(flat.size(0), layer.outputs()) && fits_gpu_layer(call, flat, layer, result)) {
+    gpu_layer(call, flat, layer, row_scale, {}, call.made(y).view({flat.size(0), -1}));
+    return call.made(y);
+  }
 
   ops::QuantizedMatmul product{.dtype = rows.tensor.dtype,
                                .rows = static_cast<int32_t>(flat.size(0)),
