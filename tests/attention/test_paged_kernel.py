@@ -142,6 +142,26 @@ def test_packed_rows_with_bands_and_the_logsumexp(seed):
     torch.testing.assert_close(lse.cpu().double(), expected[1], rtol=0, atol=2e-3)
 
 
+@pytest.mark.parametrize(("mode", "size", "block"), [(0, 64, 128), (3, 128, 256), (4, 256, 128)])
+def test_long_chunks_beside_decoded_tokens(mode, size, block):
+    batch = Batch(mode, sizes=(size, size), kv_heads=1)
+    batch.heads, batch.block = 2, block
+    batch.rows, batch.keys = [1, 200, 130, 3, 150], [300, 515, 130, 40, 20]
+    batch.lay_out()
+    arguments = [
+        batch.tokens(batch.query),
+        *(batch.cache(x, "flat") for x in (batch.key, batch.value)),
+    ]
+    options = batch.options("TND") | windows(mode, 70, 1, "tokens")
+    options |= {"atten_mask": compressed() if mode else None, "sparse_mode": mode}
+    expected = batch.expected(lambda i, r, k: band(r, k, mode, 70, 1) if mode else None)
+    assert_near(call(score, *arguments, **options)[0], expected[0])
+
+    batch.table[1, (515 - 1) // block] = 99
+    with pytest.raises(RuntimeError, match=r"block_table must name .* got 99"):
+        call(score, *arguments, **options)[0].cpu()
+
+
 @pytest.mark.parametrize("seed", range(200, 210))
 def test_padded_rows_with_a_mask_and_a_bias(seed):
     batch = Batch(seed, most_rows=[1, 3, 40][seed % 3])

@@ -6,7 +6,9 @@ from hypothesis import strategies as st
 
 import torch_npu
 
-SIZES = st.lists(st.sampled_from([0, 1, 17, 64, 97, 130, 200, 450]), min_size=1, max_size=5)
+SIZES = st.lists(
+    st.sampled_from([0, 1, 17, 64, 97, 130, 200, 450, 651, 900]), min_size=1, max_size=5
+)
 WIDTHS = st.sampled_from([16, 80, 144, 272])
 HALVES = st.sampled_from([torch.float16, torch.bfloat16])
 

@@ -69,6 +69,47 @@ def test_floats_by_integers(seed, bits, along_inputs):
 
 
 @pytest.mark.parametrize("along_inputs", [False, True])
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize(("dtype", "runs"), [(torch.float16, 1), (torch.bfloat16, 5)])
+def test_groups_of_floats_by_integers(dtype, runs, bits, along_inputs):
+    sizes = [3, 0, 130, 60, 90]
+    x, weight = randn(sum(sizes), 160, dtype=dtype), integers(5, 160, 288, bits=bits)
+    shape = (5, runs, 288) if runs > 1 else (5, 288)
+    scale, offset = scales(*shape, dtype=dtype), randn(*shape, dtype=dtype) * 3
+    bias = randn(5, 288, dtype=torch.float32 if dtype == torch.bfloat16 else dtype)
+    lying = [stored(one, bits, along_inputs) for one in weight]
+    given = torch.stack([one.T for one in lying]).mT if along_inputs else torch.stack(lying)
+    (y,) = on_npu(
+        torch_npu.npu_grouped_matmul,
+        [x],
+        [given],
+        bias=[bias],
+        antiquant_scale=[scale],
+        antiquant_offset=[offset],
+        group_list=torch.tensor(sizes).cumsum(0),
+        split_item=2,
+        group_type=0,
+    )
+    by_run = weight.view(5, runs, -1, 288) + offset.double().view(5, runs, 1, 288)
+    exact = (by_run * scale.double().view(5, runs, 1, 288)).flatten(1, 2)
+    parts = zip(x.double().split(sizes), exact, bias, strict=True)
+    assert_close(y, torch.cat([rows @ one + add for rows, one, add in parts]), dtype, roundings=1.5)
+
+
+@pytest.mark.parametrize("along_inputs", [False, True])
+def test_enough_rows_to_fill_a_gpu(along_inputs):
+    x, weight, scale = randn(900, 96).half(), integers(96, 2080, bits=4), scales(3, 2080).half()
+    y = on_npu(weight_quant, x, stored(weight, 4, along_inputs), scale, antiquant_group_size=32)
+    exact = x.double() @ (weight * scale.double().repeat_interleave(32, 0))
+    assert_close(y, exact, torch.float16, roundings=1.5)
+
+    x, scale, bias = integers(900, 96), scales(1), integers(2080, dtype=torch.int32)
+    given = stored(weight, 8, along_inputs)
+    y = on_npu(torch_npu.npu_quant_matmul, x, given, scale, bias=bias, output_dtype=torch.float16)
+    assert_close(y, (x.double() @ weight.double() + bias) * truncated(scale), torch.float16)
+
+
+@pytest.mark.parametrize("along_inputs", [False, True])
 @pytest.mark.parametrize("seed", range(16))
 def test_int8_sums_are_exact_and_then_scaled(seed, along_inputs):
     rng, rows, inputs, outputs = any_sizes(seed)

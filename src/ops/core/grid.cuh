@@ -66,7 +66,9 @@ void launch_grid(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t s
                                   .dynamicSmemBytes = grid.shared_bytes,
                                   .stream = stream,
                                   .attrs = attributes,
-                                  .numAttrs = grid.cluster_blocks > 1 ? 2U : runs_sm90() ? 1U : 0U};
+                                  .numAttrs = grid.cluster_blocks > 1 ? 2U
+                                              : runs_sm90()           ? 1U
+                                                                      : 0U};
   cudaLaunchKernelEx(&config, kernel, arguments...);  // launch_on_cuda() collects the error.
 }
 

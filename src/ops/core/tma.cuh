@@ -59,14 +59,17 @@ class Barrier {
 
   // At its twin in a block of the cluster.
   __device__ void arrive_in(int rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(rank, address())) : "memory");
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(rank, address()))
+                 : "memory");
   }
 
   // Sets the twin of `word`, whose four bytes the twin of this barrier must expect.
   __device__ void send(int rank, const int& word, int value) {
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
-                     address_in(rank, shared_address(&word))), "r"(value), "r"(address_in(rank, address()))
-                 : "memory");
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+            address_in(rank, shared_address(&word))),
+        "r"(value), "r"(address_in(rank, address()))
+        : "memory");
   }
 
   __device__ void arrive_expecting(int bytes) {
@@ -139,10 +142,11 @@ __device__ inline void load_panel(uint32_t target, const CUtensorMap& map, int c
 }
 
 // Likewise into both blocks of a cluster of two.
-__device__ inline void load_panel_into_pair(uint32_t target, const CUtensorMap& map, int column, int row,
-                                  int axis2, Barrier& done) {
+__device__ inline void load_panel_into_pair(uint32_t target, const CUtensorMap& map, int column,
+                                            int row, int axis2, Barrier& done) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::"
+      "cluster "
       "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(target),
       "l"(&map), "r"(column), "r"(row), "r"(axis2), "r"(0), "r"(done.address()), "h"(uint16_t{3})
       : "memory");

@@ -9,7 +9,8 @@ namespace anynpu::ops::product {
 template <class Operands, class Shape>
 class Consumer {
  public:
-  __device__ Consumer(Shared<Shape>& shared, int number, int blocks) : shared_(shared), number_(number), blocks_(blocks) {}
+  __device__ Consumer(Shared<Shape>& shared, int number, int blocks)
+      : shared_(shared), number_(number), blocks_(blocks) {}
 
   template <class Job>
   __device__ __forceinline__ void run(const Job& job) {
@@ -123,7 +124,8 @@ class Consumer {
     if (has_factors) load_factors(product, tile().group, part(kPanelRows), factors);
     Values sums{};
     if (product.transposed) {
-      multiply<Layout::kTransposed, 16, 64, 96, 128, 160, 192>(sums, product.integers.offset != nullptr);
+      multiply<Layout::kTransposed, 16, 64, 96, 128, 160, 192>(sums,
+                                                               product.integers.offset != nullptr);
     } else {
       multiply<Layout::kPlain, 16, 64, 96, 128, 160, 192>(sums, product.integers.offset != nullptr);
     }
@@ -171,7 +173,7 @@ class Consumer {
 
   Shared<Shape>& shared_;
   int number_;
- int blocks_;
+  int blocks_;
   uint32_t place_ = 0;  // In the queue of tiles.
 };
 

@@ -46,7 +46,8 @@ __device__ inline uint4& piece_at(void* matrix, int64_t index) {
   return *reinterpret_cast<uint4*>(static_cast<uint16_t*>(matrix) + index);
 }
 
-// The special function unit bounds the epilogue. Its tanh has 11 bits, which is enough for bfloat16.
+// The special function unit bounds the epilogue. Its tanh has 11 bits, which is enough for
+// bfloat16.
 template <class T>
 __device__ float sigmoid(float x) {
   if constexpr (std::is_same_v<T, Float16>) return __fdividef(1, 1 + __expf(-x));

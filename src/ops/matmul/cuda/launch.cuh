@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kThreads, 1) multiply_tiles(const __grid_const
   auto& shared = *reinterpret_cast<Shared<Shape>*>(memory);
   if (threadIdx.x == 0) {
     shared.numbers.init(1);
- shared.stages.init(job.blocks * Shape::kSharers * kGroupWarps,
+    shared.stages.init(job.blocks * Shape::kSharers * kGroupWarps,
                        kGroupWarps + (job.copies() ? kGroupThreads : 0));
     shared.tiles.init(Shape::kSharers * kGroupWarps);
     for (hopper::Barrier& barrier : shared.may_multiply) barrier.init(kGroupWarps);
@@ -32,9 +32,9 @@ __global__ void __launch_bounds__(kThreads, 1) multiply_tiles(const __grid_const
   } else {
     hopper::grow_registers<kConsumerRegisters>();
     Consumer<Operands, Shape>(shared, warpgroup - 1, job.blocks).run(job);
- }
- // A block must outlast what the other sends it.
- if (job.blocks == 2) hopper::sync_cluster();
+  }
+  // A block must outlast what the other sends it.
+  if (job.blocks == 2) hopper::sync_cluster();
 #endif
 }
 
@@ -46,9 +46,12 @@ void launch_tiles(Job job, int64_t tiles, cudaStream_t stream, const Complete& c
   if (tiles == 0) return;
   allow_shared_bytes(kKernel, kSharedBytes);
   complete(job);
-  const auto teams = std::min<int64_t>(tiles, device_attribute(cudaDevAttrMultiProcessorCount) / job.blocks);
+  const auto teams =
+      std::min<int64_t>(tiles, device_attribute(cudaDevAttrMultiProcessorCount) / job.blocks);
   start_counter(job.product.counter, static_cast<int32_t>(teams), stream);
-  launch_grid(kKernel, {teams * job.blocks, kThreads, kSharedBytes, static_cast<unsigned>(job.blocks)}, stream, job);
+  launch_grid(kKernel,
+              {teams * job.blocks, kThreads, kSharedBytes, static_cast<unsigned>(job.blocks)},
+              stream, job);
 }
 
 inline CUtensorMap map_of(const void* data, int64_t row_bytes, int64_t rows, int64_t stride,
@@ -71,9 +74,11 @@ void launch_as(const GroupedMatmul& product, int blocks, cudaStream_t stream) {
   const int halves = product.epilogue == GroupedMatmul::Epilogue::kSwiGlu ? 2 : 1;
   MatmulJob job{.product = product,
                 .row_bytes = product.inputs * Operands::kBytes,
-                .panel_columns = kPanelRows / halves, .blocks = blocks};
+                .panel_columns = kPanelRows / halves,
+                .blocks = blocks};
   job.column_tiles = tiles_for(product.outputs, Shape::kColumnPanels * job.panel_columns);
-  const int64_t row_tiles = std::min(groups.rows, groups.rows / (blocks * Shape::kRows) + groups.count + 1);
+  const int64_t row_tiles =
+      std::min(groups.rows, groups.rows / (blocks * Shape::kRows) + groups.count + 1);
   launch_tiles<Operands, Shape>(job, row_tiles * job.column_tiles, stream, [&](MatmulJob& to) {
     const int64_t columns = int64_t{halves} * product.outputs;
     const auto [inner, outer] = product.transposed
@@ -95,7 +100,8 @@ void launch_as(const GroupedOuterProduct& product, int blocks, cudaStream_t stre
   using Shape = Tiling<Operands, kTogether>;
   const OuterProductJob job{
       .product = product,
-      .column_tiles = tiles_for(product.right_width, Shape::kColumnPanels * kPanelRows), .blocks = blocks};
+      .column_tiles = tiles_for(product.right_width, Shape::kColumnPanels * kPanelRows),
+      .blocks = blocks};
   const int64_t row_tiles =
       int64_t{product.groups.count} * row_tiles_for<Shape>(product.left_width, blocks);
   launch_tiles<Operands, Shape>(

@@ -47,8 +47,8 @@ __device__ inline void arrive_with_copies(hopper::Barrier& full) {
 }
 
 // The blocks of a pair bring alternate panels.
-__device__ inline void load_columns(int blocks, int panel, uint32_t stage, const CUtensorMap& map, int inner, int outer, int group,
-                                    hopper::Barrier& full) {
+__device__ inline void load_columns(int blocks, int panel, uint32_t stage, const CUtensorMap& map,
+                                    int inner, int outer, int group, hopper::Barrier& full) {
   const uint32_t target = stage + panel * kPanelBytes;
   if (blocks == 1) {
     hopper::load_panel(target, map, inner, outer, group, 0, full);
@@ -86,7 +86,8 @@ __device__ Tile find_tile(const MatmulJob& job, int number, GroupCursor<Shape>& 
   Tile tile{.group = cursor.seek(groups, job.blocks, row_tile)};
   if (tile.group > groups.count) return tile;
   tile.begin = end_of(groups, tile.group - 1);
-  place<Shape>(tile, number - row_tile * job.column_tiles, end_of(groups, tile.group) - tile.begin, job.blocks, job.column_tiles, Shape::kColumnPanels * job.panel_columns);
+  place<Shape>(tile, number - row_tile * job.column_tiles, end_of(groups, tile.group) - tile.begin,
+               job.blocks, job.column_tiles, Shape::kColumnPanels * job.panel_columns);
   tile.row += tile.begin;
   tile.steps = tile.group < groups.count ? tiles_for(job.row_bytes, kPanelRowBytes) : 0;
   return tile;
@@ -195,7 +196,8 @@ __device__ void load_tile(const MatmulJob& job, const Tile& tile, Shared<Shape>&
     if (cute::elect_one_sync()) {
       full.arrive_expecting((int{has_weights} + int{has_rows}) * kPanelBytes);
       if (has_weights) {
-        load_columns(job.blocks, warp, stage, job.weight_map, path.inner, path.outer, tile.group, full);
+        load_columns(job.blocks, warp, stage, job.weight_map, path.inner, path.outer, tile.group,
+                     full);
       }
       if (has_rows) {
         hopper::load_panel(rows + row_panel * kPanelBytes, job.x_map, step * hopper::kPanelColumns,
@@ -273,7 +275,8 @@ __device__ void load_tile(const OuterProductJob& job, const Tile& tile, Shared<S
     if (cute::elect_one_sync()) {
       full.arrive_expecting((int{has_right} + int{has_left}) * kPanelBytes);
       if (has_right) {
-        load_columns(job.blocks, warp, right, job.right_map, tile.column + warp * kPanelRows, first, 0, full);
+        load_columns(job.blocks, warp, right, job.right_map, tile.column + warp * kPanelRows, first,
+                     0, full);
       }
       if (has_left) {
         hopper::load_panel(left + left_panel * kPanelBytes, job.left_map,
@@ -325,11 +328,12 @@ __device__ void produce(const Job& job, Shared<Shape>& shared) {
     Tile& queued = shared.queue[shared.tiles.stage(place)];
     if (warp_id() == 0) {
       if (job.blocks == 2 && lane_id() == 0) number = agree_on(number, place, shared);
- Tile tile = find_tile<Shape>(job, hopper::uniform(number), cursor);
+      Tile tile = find_tile<Shape>(job, hopper::uniform(number), cursor);
       tile.turn = turn;
       turn += tile.steps;
       if (lane_id() == 0) {
-        if (tile.rows > 0 && hopper::cluster_rank() == 0) number = atomicAdd(job.product.counter, 1);
+        if (tile.rows > 0 && hopper::cluster_rank() == 0)
+          number = atomicAdd(job.product.counter, 1);
         hopper::Barrier& full = shared.tiles.acquire(place);
         queued = tile;
         full.arrive();

@@ -19,7 +19,7 @@ void launch_halves(const Product& product, bool together, int blocks, cudaStream
 void launch_matmul(const GroupedMatmul& product, cudaStream_t stream) {
   if (product.integers.bits != 0) return launch_expanding(product, stream);
   const int blocks = product.groups.rows / product.groups.count >= kPairedRows ? 2 : 1;
- if (product.dtype == DType::kInt8) return launch_as<Int8s, true>(product, blocks, stream);
+  if (product.dtype == DType::kInt8) return launch_as<Int8s, true>(product, blocks, stream);
   if (product.dtype == DType::kFloat8E4M3) return launch_as<Float8s, true>(product, blocks, stream);
   // Taking turns hides the epilogue. Working together spares the producer, and the L2 cache.
   const bool together = product.epilogue != GroupedMatmul::Epilogue::kSwiGluGrad &&
@@ -28,7 +28,9 @@ void launch_matmul(const GroupedMatmul& product, cudaStream_t stream) {
 }
 
 void launch_outer(const GroupedOuterProduct& product, cudaStream_t stream) {
-  launch_halves(product, product.left.picked != nullptr || product.right.picked != nullptr, product.right.picked == nullptr && product.left_width >= kPairedRows ? 2 : 1, stream);
+  launch_halves(product, product.left.picked != nullptr || product.right.picked != nullptr,
+                product.right.picked == nullptr && product.left_width >= kPairedRows ? 2 : 1,
+                stream);
 }
 
 ANYNPU_CUDA_KERNEL(GroupedMatmul, launch_matmul);

@@ -99,7 +99,8 @@ constexpr int row_tiles_for(int rows, int blocks) {
 // Places the tile with this number in a result of `rows` rows. Tiles that run at the same time lie
 // in a band of rows, and so find each other's operands in the L2 cache.
 template <class Shape>
-__device__ void place(Tile& tile, int number, int rows, int blocks, int column_tiles, int tile_columns) {
+__device__ void place(Tile& tile, int number, int rows, int blocks, int column_tiles,
+                      int tile_columns) {
   const int band_tiles = 16 >> (blocks - 1), tile_rows = blocks * Shape::kRows;
   const int row_tiles = row_tiles_for<Shape>(rows, blocks);
   const int band = number / (band_tiles * column_tiles) * band_tiles;
@@ -136,7 +137,8 @@ class GroupCursor {
   __device__ int seek(const RowGroups& groups, int blocks, int& row_tile) {
     for (; group_ <= groups.count; group_ += kWarpSize) {
       const int group = group_ + lane_id();
-      const int own = row_tiles_for<Shape>(end_of(groups, group) - end_of(groups, group - 1), blocks);
+      const int own =
+          row_tiles_for<Shape>(end_of(groups, group) - end_of(groups, group - 1), blocks);
       int through = own;
 #pragma unroll
       for (int distance = 1; distance < kWarpSize; distance *= 2) {

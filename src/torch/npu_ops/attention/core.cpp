@@ -38,20 +38,6 @@ std::optional<Tile> visible_part(Tile tile, Range rows) {
   return tile;
 }
 
-std::vector<Tile> tiles_of(const Problem& problem) {
-  std::vector<Tile> tiles;
-  Tile tile;
-  for (const Sequence& sequence : problem.sequences) {
-    static_cast<Sequence&>(tile) = tile.whole = sequence;
-    const auto [items, rows, keys] = sequence;
-    tile.band = problem.band.shifted(problem.band_ends_at_last_key ? keys.size - rows.size : 0);
-    if (const auto part = visible_part(tile, {0, rows.size})) tiles.push_back(*part);
-    tile.first_sequence += items.size;
-    tile.first_bit += items.size * problem.query.size(1) * rows.size * keys.size;
-  }
-  return tiles;
-}
-
 // Splits the tiles by item and by row, until their scores take a bounded amount of memory.
 std::vector<Tile> blocks_of(const std::vector<Tile>& tiles, int64_t heads) {
   const int64_t budget = engine_kind() == EngineKind::kHost ? 1 << 21 : 1 << 25;
@@ -281,6 +267,20 @@ void Tile::hide(const at::Tensor& scores, const at::Tensor& hidden) const {
   const auto all = [&] { return scores.new_ones({rows.size, keys.size}, at::kBool); };
   if (cut_above()) scores.masked_fill_(all().triu_(band.high + 1), -kInfinity);
   if (cut_below()) scores.masked_fill_(all().tril_(band.low - 1), -kInfinity);
+}
+
+std::vector<Tile> tiles_of(const Problem& problem) {
+  std::vector<Tile> tiles;
+  Tile tile;
+  for (const Sequence& sequence : problem.sequences) {
+    static_cast<Sequence&>(tile) = tile.whole = sequence;
+    const auto [items, rows, keys] = sequence;
+    tile.band = problem.band.shifted(problem.band_ends_at_last_key ? keys.size - rows.size : 0);
+    if (const auto part = visible_part(tile, {0, rows.size})) tiles.push_back(*part);
+    tile.first_sequence += items.size;
+    tile.first_bit += items.size * problem.query.size(1) * rows.size * keys.size;
+  }
+  return tiles;
 }
 
 int64_t aligned_head_size(int64_t size) {

@@ -180,6 +180,17 @@ Result forward(const Problem& problem, std::span<const Tile> tiles) {
   return result;
 }
 
+void forward_by_table(const Problem& problem, std::span<const Tile> tiles, const int32_t* table,
+                      const Reporter& report_block, const Result& result) {
+  TorchCall call(kOperator, problem.query);
+  AttentionForward kernel = kernel_for(call, problem, result.out, result.statistics);
+  kernel.table = table;
+  kernel.blocks = narrowed(problem.key.size(0));
+  kernel.report_block = report_block;
+  kernel.counter = call.scratch<int32_t>(1);
+  for_each_batch(call, kernel, problem, tiles, [&](const Tile&) { call.launch(kernel); });
+}
+
 bool takes_backward(const Problem& problem, std::span<const Tile> tiles) {
   const bool may_vary = problem.bias.defined() && problem.wants_bias_grad;
   return has_terms(problem) && stream_of(problem).as_host() == nullptr && takes(problem, tiles) &&

@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "ops/attention/paged.h"
+#include "torch/npu_ops/attention/tile.h"
 #include "torch/npu_ops/core/indices.h"
 #include "torch/npu_ops/quant/arithmetic.h"
 
@@ -16,6 +17,7 @@ using Kernel = ops::PagedAttention;
 
 constexpr int64_t kMaxExtent = ops::AttentionForward::kMaxExtent;
 constexpr int64_t kGpuAlignment = 8;  // In elements.
+constexpr int64_t kLongRows = 128;
 constexpr std::string_view kBlockRule =
     "block_table must name one of the cache's {bound} blocks, got {value}";
 constexpr std::string_view kLengthRule =
@@ -159,6 +161,36 @@ void launch(Op& op, const Problem& problem, const Pages& pages, const Result& re
   }
 }
 
+// Hopper's kernel for training is the faster one for such sequences, if the cache is a plain one.
+bool is_long(const Sequence& sequence) { return sequence.rows.size >= kLongRows; }
+
+bool suits_training_kernel(const Op& op, const Problem& problem, const Pages& pages) {
+  const Tensor& blocks = pages.key.blocks;
+  return !op.on_host() && std::ranges::any_of(problem.sequences, is_long) && blocks.dim() == 4 &&
+         pages.value.blocks.dim() == 4 && blocks.size(2) % kLongRows == 0 &&
+         !pages.key.scale.defined() && !pages.value.scale.defined() &&
+         !pages.key_rope.blocks.defined() && !pages.lengths.defined() && !problem.bias.defined() &&
+         !problem.hidden.defined() && pages.table.is_contiguous() &&
+         pages.table.numel() * blocks.size(2) <= kMaxExtent;
+}
+
+// Returns the problem without the rows that it has computed.
+Problem attend_with_long_sequences(Op& op, Problem problem, const Pages& pages,
+                                   const Result& result) {
+  problem.key = pages.key.blocks;
+  problem.value = pages.value.blocks;
+  const int64_t room = pages.table.size(1) * problem.key.size(2);
+  for (int64_t i = 0; Sequence& sequence : problem.sequences) sequence.keys.begin = i++ * room;
+  std::vector<Tile> tiles = tiles_of(problem);
+  std::erase_if(tiles,
+                [](const Tile& tile) { return !is_long(tile) || tile.rows != tile.whole.rows; });
+  if (!one_pass::takes(problem, tiles)) return problem;
+  one_pass::forward_by_table(problem, tiles, op.dense("block_table", pages.table).as<int32_t>(),
+                             op.reporter(kBlockRule), result);
+  for (const Tile& tile : tiles) problem.sequences[tile.first_sequence].rows.size = 0;
+  return problem;
+}
+
 // For what the CUDA kernel does not take: copies the blocks out, sequence after sequence.
 Result attend_to_copies(Op& op, Problem problem, const Pages& pages) {
   const int64_t block_size = pages.key.blocks.size(-2), columns = pages.table.size(1);
@@ -237,7 +269,8 @@ Statistics attend_to_pages(Op& op, const Problem& problem, const Pages& pages, c
 
   Result result{paged::is_in_reach(op, out) ? out : out.new_empty(out.sizes())};
   Statistics& statistics = result.statistics;
-  if (wants_statistics || problem.sink.defined()) {
+  const bool has_long = paged::suits_training_kernel(op, problem, pages);
+  if (wants_statistics || problem.sink.defined() || has_long) {
     statistics = {query.new_empty(query.sizes().slice(0, 3), at::kFloat),
                   query.new_empty(query.sizes().slice(0, 3), at::kFloat)};
   }
@@ -246,7 +279,11 @@ Statistics attend_to_pages(Op& op, const Problem& problem, const Pages& pages, c
     if (statistics.max.defined())
       statistics = {statistics.max.fill_(-kLargest), statistics.sum.fill_(kLargest)};
   }
-  paged::launch(op, problem, pages, result);
+  if (has_long) {
+    paged::launch(op, paged::attend_with_long_sequences(op, problem, pages, result), pages, result);
+  } else {
+    paged::launch(op, problem, pages, result);
+  }
   if (problem.sink.defined()) add_sink(problem, result);
   if (!result.out.is_same(out)) out.copy_(result.out);
   return statistics;

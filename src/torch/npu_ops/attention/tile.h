@@ -3,6 +3,7 @@
 #include <optional>
 #include <span>
 
+#include "runtime/status.h"
 #include "torch/npu_ops/attention/core.h"
 
 // How the core divides a problem, and hands the parts to kernels.
@@ -45,6 +46,8 @@ struct Tile : Sequence {
   }
 };
 
+std::vector<Tile> tiles_of(const Problem& problem);
+
 // The least head size from `size` on that the engine's kernels take.
 int64_t aligned_head_size(int64_t size);
 // Heads padded with zeros to `size` elements, each of them contiguous and, on a GPU, aligned.
@@ -56,6 +59,10 @@ namespace one_pass {
 
 bool takes(const Problem& problem, std::span<const Tile> tiles);
 Result forward(const Problem& problem, std::span<const Tile> tiles);
+
+// On Hopper, into `result`. The problem's keys and values are blocks: see AttentionForward::table.
+void forward_by_table(const Problem& problem, std::span<const Tile> tiles, const int32_t* table,
+                      const Reporter& report_block, const Result& result);
 
 bool takes_backward(const Problem& problem, std::span<const Tile> tiles);
 Gradients backward(const Problem& problem, std::span<const Tile> tiles, const at::Tensor& out,

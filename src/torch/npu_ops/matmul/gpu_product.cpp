@@ -43,8 +43,8 @@ ops::PickedRows picked_rows(TorchCall& call, const Rows& rows) {
 }
 
 ops::RowGroups row_groups(TorchCall& call, const Tensor& ends, int64_t rows) {
-  return {call.dense("the groups", ends).as<int32_t>(), ends.defined() ? static_cast<int32_t>(ends.numel()) : 1,
-          static_cast<int32_t>(rows)};
+  return {call.dense("the groups", ends).as<int32_t>(),
+          ends.defined() ? static_cast<int32_t>(ends.numel()) : 1, static_cast<int32_t>(rows)};
 }
 
 template <class Product>
@@ -126,7 +126,8 @@ bool fits_gpu_layer(const TorchCall& call, const Tensor& x, const Layer& layer, 
 void gpu_layer(TorchCall& call, const Tensor& x, const Layer& layer, const Tensor& token_scale,
                const Tensor& ends, const Tensor& y) {
   const auto by_output = [&](const Tensor& values) {
-    return !values.defined() || values.size(-1) == y.size(1) ? values : values.flatten().expand({y.size(1)});
+    return !values.defined() || values.size(-1) == y.size(1) ? values
+                                                             : values.flatten().expand({y.size(1)});
   };
   Affine affine{layer.scale, layer.offset};
   if (layer.packs_scale) {
@@ -136,7 +137,8 @@ void gpu_layer(TorchCall& call, const Tensor& x, const Layer& layer, const Tenso
   }
   ops::GroupedMatmul product = with_factors(call, by_output(affine.scale), token_scale, layer.bias);
   if (affine.offset.defined()) {
-    const ops::Tensor sum = call.dense("offset", by_output(product.bias ? affine.offset.add(layer.bias) : affine.offset));
+    const ops::Tensor sum = call.dense(
+        "offset", by_output(product.bias ? affine.offset.add(layer.bias) : affine.offset));
     product.bias = {sum.data, sum.dtype};
   }
   if (layer.antiquant_scale.defined()) {
@@ -149,7 +151,8 @@ void gpu_layer(TorchCall& call, const Tensor& x, const Layer& layer, const Tenso
                         .scale = parameter(layer.antiquant_scale),
                         .offset = parameter(layer.antiquant_offset)};
   }
-  gpu_product(call, {x}, ends.defined() ? layer.weight : layer.weight.unsqueeze(0), ends, y, product);
+  gpu_product(call, {x}, ends.defined() ? layer.weight : layer.weight.unsqueeze(0), ends, y,
+              product);
 }
 
 void gpu_outer_product(TorchCall& call, const Rows& left, const Rows& right, const Tensor& ends,

@@ -38,15 +38,15 @@ struct Multiplier : GroupedProduct {
     const Layer& layer = layers[0];
     const bool is_plain = layer.weight.scalar_type() == x[0].scalar_type();
     if (!is_one_call() || (is_plain && fits_grouped_gemm() && !layer.bias.defined() &&
-        split_length() >= kLongGroupRows * group_count)) {
+                           split_length() >= kLongGroupRows * group_count)) {
       return false;
     }
     if (along_k()) {
-      return is_plain && fits_gpu_outer_product(op, x[0].scalar_type(), split_length(), x[0].size(0),
-                                    outputs());
+      return is_plain && fits_gpu_outer_product(op, x[0].scalar_type(), split_length(),
+                                                x[0].size(0), outputs());
     }
     return act_type == 0 && fits_gpu_layer(op, x[0], layer, result);
-}
+  }
 
   Tensor by_own_kernel(Op& op, const Tensor& ends) const {
     const Layer& layer = layers[0];
@@ -55,7 +55,7 @@ struct Multiplier : GroupedProduct {
       gpu_outer_product(op, {x[0].t()}, {layer.weight}, ends, y);
     } else {
       gpu_layer(op, x[0], layer, token_scales.empty() ? Tensor() : token_scales[0], ends, y);
-}
+    }
     return y;
   }
 
