@@ -3,6 +3,7 @@ project(anynpu VERSION 0.1.0 LANGUAGES NONE)
 include(cmake/Compilers.cmake)
 
 option(ANYNPU_CUDA "Build the cuda engine if nvcc is found" ON)
+option(ANYNPU_HOPPER "With it, build machine code for Hopper and the kernels that need it" ON)
 option(ANYNPU_TORCH "Build the PyTorch backend and the Python extension" OFF)
 option(ANYNPU_TESTS "Build the C++ tests" OFF)
 option(ANYNPU_RUNTIME_ONLY "Leave out the operators and the C API, which the C++ tests do not need" OFF)

@@ -6,6 +6,8 @@ TORCH ?= torch==2.11.0
 CMAKE_ARGS ?=
 PYTEST_ARGS ?=
 FUZZ_SECONDS ?= 600
+# Without a GPU, `make build` spares you the time that Hopper's code takes. Wheels always have it.
+HOPPER ?= $(if $(wildcard /dev/nvidiactl)$(shell command -v nvidia-smi),ON,OFF)
 
 # OFFLINE=1 uses $(PYTHON) and its packages as they are, and installs into build/site.
 ifdef OFFLINE
@@ -75,14 +77,14 @@ bench: build
 	$(python) benchmarks/qwen3_moe.py
 
 build: $(environment) $(cuda_headers)
-	CMAKE_ARGS="-DANYNPU_WERROR=ON $(CMAKE_ARGS)" $(python) -m pip install --quiet \
-	    --no-build-isolation --no-deps --no-index --force-reinstall $(install_to) \
-	    -Cbuild-dir=build/wheel .
+	CMAKE_ARGS="-DANYNPU_WERROR=ON -DANYNPU_HOPPER=$(HOPPER) $(CMAKE_ARGS)" \
+	    $(python) -m pip install --quiet --no-build-isolation --no-deps --no-index \
+	    --force-reinstall $(install_to) -Cbuild-dir=build/wheel .
 
 # For every machine with this Python and torch: see docs/install.md.
 wheel: $(environment) $(cuda_headers)
-	CMAKE_ARGS="$(CMAKE_ARGS)" $(python) -m pip wheel --quiet --no-build-isolation --no-deps \
-	    --no-index --wheel-dir dist -Cbuild-dir=build/wheel .
+	CMAKE_ARGS="-DANYNPU_HOPPER=ON $(CMAKE_ARGS)" $(python) -m pip wheel --quiet \
+	    --no-build-isolation --no-deps --no-index --wheel-dir dist -Cbuild-dir=build/wheel .
 
 # The C++ tests: as they are, and under each sanitizer.
 tsan: sanitizers := thread

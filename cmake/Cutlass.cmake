@@ -1,6 +1,11 @@
 # The grouped products for Hopper take their instructions from CUTLASS's headers: those under
 # CUTLASS_DIR, or else those of the Python package in requirements-cuda.txt.
 
+if(NOT CMAKE_CUDA_ARCHITECTURES MATCHES 90a)
+  target_compile_definitions(anynpu_cuda PRIVATE ANYNPU_HAS_CUTLASS=0)
+  return()
+endif()
+
 find_package(Python COMPONENTS Interpreter QUIET)
 if(Python_FOUND)
   execute_process(
