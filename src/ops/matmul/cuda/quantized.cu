@@ -13,46 +13,113 @@ namespace {
 constexpr int kStreamThreads = kColumns / kWarpColumns * kWarpSize;
 static_assert(kColumns == QuantizedMatmul::kGpuColumns && kDepth == QuantizedMatmul::kGpuDepth);
 
+// A thread's part in copying tiles of kHeight rows of kBytes, one after the other. What lies
+// outside the matrix is zero.
+template <int kHeight, int kBytes>
+class TileCopier {
+ public:
+  static constexpr int kPieces = kBytes / kPieceBytes, kRowsAtOnce = kStreamThreads / kPieces;
+
+  struct Span {
+    int first, end;
+  };
+
+  // `place(row, piece)` is where a piece goes in a stage.
+  template <class Place>
+  __device__ TileCopier(const void* data, int64_t stride, Span rows, Span bytes,
+                        const Place& place) {
+    const int row = threadIdx.x / kPieces, piece = threadIdx.x % kPieces;
+    source_ = static_cast<const char*>(data) + (rows.first + row) * stride + bytes.first +
+              piece * kPieceBytes;
+    target_ = place(row, piece);
+    rows_left_ = rows.end - rows.first - row;
+    bytes_left_ = bytes.end - bytes.first - piece * kPieceBytes;
+  }
+
+  // The next tile lies below this one, or else to its right.
+  template <bool kMovesDown>
+  __device__ __forceinline__ void start(uint32_t stage, int64_t stride) {
+    if (kRowsAtOnce > kHeight && threadIdx.x >= kHeight * kPieces) return;
+#pragma unroll
+    for (int row = 0; row < kHeight; row += kRowsAtOnce) {
+      start_copy(stage + target_ + row * std::min(kBytes, 128), source_ + row * stride,
+                 row < rows_left_ && bytes_left_ > 0);
+    }
+    source_ += kMovesDown ? kHeight * stride : kBytes;
+    (kMovesDown ? rows_left_ : bytes_left_) -= kMovesDown ? kHeight : kBytes;
+  }
+
+ private:
+  const char* source_;
+  uint32_t target_;
+  int rows_left_, bytes_left_;
+};
+
+// Likewise for scales and offsets, by the last warps, which have the fewest rows of x to copy.
+class ParameterCopier {
+ public:
+  __device__ ParameterCopier(const QuantizedMatmul& product, int input, int column) {
+    const IntegerWeight& weight = product.weight;
+    const int row = kStreamThreads / kWarpSize - 1 - warp_id();
+    const void* values = row < kChunks ? weight.scale : row < 2 * kChunks ? weight.offset : nullptr;
+    if (values == nullptr) return;
+    input += row % kChunks * kChunkDepth;
+    column += lane_id() * (kPieceBytes / 2);
+    source_ = static_cast<const uint16_t*>(values) + int64_t{input / weight.run} * product.outputs +
+              column;
+    target_ = row * kParameterRowBytes + lane_id() * kPieceBytes;
+    within_run_ = input % weight.run;
+    inputs_left_ = column < product.outputs ? product.inputs - input : 0;
+  }
+
+  __device__ __forceinline__ void start(const QuantizedMatmul& product, uint32_t parameters) {
+    if (source_ == nullptr) return;
+    start_copy(parameters + target_, source_, inputs_left_ > 0);
+    inputs_left_ -= kDepth;
+#pragma unroll 1
+    for (within_run_ += kDepth; within_run_ >= product.weight.run;
+         within_run_ -= product.weight.run) {
+      source_ += product.outputs;
+    }
+  }
+
+ private:
+  const uint16_t* source_ = nullptr;
+  uint32_t target_;
+  int within_run_, inputs_left_;
+};
+
 // One block's share: up to kRows rows, one tile of columns, and some steps along the inputs. The
 // tensor cores compute the transposed product, so that rows come in eights.
-template <class T, int kBits, int kRows>
+template <class T, int kBits, bool kTransposed, int kRows>
 class Share {
  public:
   static constexpr bool kIsInteger = std::is_same_v<T, int8_t>;
   using Sum = std::conditional_t<kIsInteger, int32_t, float>;
   using Places = Tile<kBits>;
 
-  static constexpr int kRowBytes = kDepth * sizeof(T);
+  static constexpr int kSize = sizeof(T), kRowBytes = kDepth * kSize;
   static constexpr int kRowsOffset = Places::kBytes + (kIsInteger ? 0 : kParameterBytes);
   static constexpr int kStageBytes = kRowsOffset + kRows * kRowBytes;
   static constexpr int kStages = kBits == 4 ? 4 : 3;
 
-  __device__ Share(const QuantizedMatmul& product, int row, int column)
-      : product_(product), row_(row), rows_(min(kRows, product.rows - row)), column_(column) {}
+  __device__ Share(const QuantizedMatmul& product, int row, int column, int input)
+      : product_(product),
+        row_(row),
+        rows_(min(kRows, product.rows - row)),
+        column_(column),
+        weights_(weight_copier(product, column, input)),
+        x_(product.x, product.x_stride, {row, product.rows},
+           {input * kSize, product.inputs * kSize},
+           [](int row, int piece) { return kRowsOffset + swizzled<kRowBytes>(row, piece); }),
+        parameters_(product, input, column) {}
 
-  __device__ __forceinline__ void start_step(int input, uint32_t stage) const {
-    const IntegerWeight& weight = product_.weight;
-    const auto bytes = [](int values) { return values / (8 / kBits); };
-    if (weight.transposed) {
-      start_matrix<kColumns, Places::kColumnBytes>(
-          weight.data, weight.stride, {column_, product_.outputs},
-          {bytes(input), bytes(product_.inputs)},
-          [&](int row, int piece) { return stage + Places::transposed(row, piece); });
-    } else {
-      start_matrix<kDepth, kColumns * kBits / 8>(
-          weight.data, weight.stride, {input, product_.inputs},
-          {bytes(column_), bytes(product_.outputs)},
-          [&](int row, int piece) { return stage + Places::plain(row, piece); });
-    }
-    constexpr int kSize = sizeof(T);
-    start_matrix<kRows, kRowBytes>(
-        product_.x, product_.x_stride, {row_, product_.rows},
-        {input * kSize, product_.inputs * kSize},
-        [&](int row, int piece) { return stage + kRowsOffset + swizzled<kRowBytes>(row, piece); });
-    if constexpr (!kIsInteger) start_parameters(input, stage + Places::kBytes);
+  __device__ __forceinline__ void start_step(uint32_t stage) {
+    weights_.template start<!kTransposed>(stage, product_.weight.stride);
+    x_.template start<false>(stage, product_.x_stride);
+    if constexpr (!kIsInteger) parameters_.start(product_, stage + Places::kBytes);
   }
 
-  template <bool kTransposed>
   __device__ __forceinline__ void add_step(uint32_t stage) {
     if constexpr (kIsInteger) {
       Weights weights;  // Here each instruction takes a whole chunk.
@@ -86,8 +153,8 @@ class Share {
   __device__ __forceinline__ void write(int part) const {
 #pragma unroll
     for (int operand = 0; operand < 2; ++operand) {
-      const int column = column_ + warp_id() * kWarpColumns +
-                         Places::column_of(operand, product_.weight.transposed);
+      const int column =
+          column_ + warp_id() * kWarpColumns + Places::column_of(operand, kTransposed);
 #pragma unroll
       for (int i = 0; i < kRows / 4; ++i) {
         const int row = i / 2 * 8 + lane_column() + i % 2;
@@ -104,40 +171,26 @@ class Share {
  private:
   using Weights = uint32_t[2][2][4];  // For two instructions in turn, both operands.
 
-  struct Span {
-    int first, end;
-  };
+  using WeightCopier =
+      TileCopier<kTransposed ? kColumns : kDepth, (kTransposed ? kDepth : kColumns) * kBits / 8>;
 
-  // What lies after the ends is zero.
-  template <int kHeight, int kBytes, class Target>
-  static __device__ __forceinline__ void start_matrix(const void* data, int64_t stride, Span rows,
-                                                      Span bytes, const Target& target) {
-    constexpr int kPieces = kBytes / kPieceBytes, kRowsAtOnce = kStreamThreads / kPieces;
-    const int piece = threadIdx.x % kPieces, byte = bytes.first + piece * kPieceBytes;
-#pragma unroll
-    for (int first = 0; first < kHeight; first += kRowsAtOnce) {
-      const int row = first + threadIdx.x / kPieces;
-      if (kRowsAtOnce > kHeight && row >= kHeight) break;
-      const bool exists = rows.first + row < rows.end && byte < bytes.end;
-      start_copy(target(row, piece),
-                 static_cast<const char*>(data) + (exists ? (rows.first + row) * stride + byte : 0),
-                 exists);
+  static __device__ WeightCopier weight_copier(const QuantizedMatmul& product, int column,
+                                               int input) {
+    constexpr int kInByte = 8 / kBits;
+    const IntegerWeight& weight = product.weight;
+    if constexpr (kTransposed) {
+      return {weight.data,
+              weight.stride,
+              {column, product.outputs},
+              {input / kInByte, product.inputs / kInByte},
+              [](int row, int piece) { return Places::transposed(row, piece); }};
+    } else {
+      return {weight.data,
+              weight.stride,
+              {input, product.inputs},
+              {column / kInByte, product.outputs / kInByte},
+              [](int row, int piece) { return Places::plain(row, piece); }};
     }
-  }
-
-  // By the last warps, which have the fewest rows of x to copy.
-  __device__ void start_parameters(int input, uint32_t target) const {
-    const IntegerWeight& weight = product_.weight;
-    const int row = kStreamThreads / kWarpSize - 1 - warp_id();
-    const auto* values = static_cast<const T*>(row < kChunks ? weight.scale : weight.offset);
-    if (row >= 2 * kChunks || values == nullptr) return;
-    const uint32_t run =
-        static_cast<uint32_t>(min(input + row % kChunks * kChunkDepth, product_.inputs - 1)) /
-        weight.run;
-    const int column = column_ + lane_id() * (kPieceBytes / 2);
-    const bool exists = column < product_.outputs;
-    start_copy(target + row * kParameterRowBytes + lane_id() * kPieceBytes,
-               values + (exists ? int64_t{run} * product_.outputs + column : 0), exists);
   }
 
   // By the four pieces of each row from `piece` on.
@@ -157,20 +210,24 @@ class Share {
 
   const QuantizedMatmul& product_;
   int row_, rows_, column_;
+  WeightCopier weights_;
+  TileCopier<kRows, kRowBytes> x_;
+  ParameterCopier parameters_;
   Sum sums_[2][kRows / 2] = {};
 };
 
-template <class T, int kBits, int kRows>
+template <class T, int kBits, bool kTransposed, int kRows>
 __global__ void __launch_bounds__(kStreamThreads, kRows <= 16 ? 3 : 2)
     stream_weight(const __grid_constant__ QuantizedMatmul product, int parts) {
-  using Own = Share<T, kBits, kRows>;
+  using Own = Share<T, kBits, kTransposed, kRows>;
   extern __shared__ __align__(128) unsigned char stream_memory[];
   const int row_tiles = (product.rows + kRows - 1) / kRows;
   const int column_tiles = (product.outputs + kColumns - 1) / kColumns;
   const int block = static_cast<int>(blockIdx.x), part = block / row_tiles / column_tiles;
   const int steps = (product.inputs + kDepth - 1) / kDepth;
   const int begin = part * steps / parts, end = (part + 1) * steps / parts;
-  Own share(product, block % row_tiles * kRows, block / row_tiles % column_tiles * kColumns);
+  Own share(product, block % row_tiles * kRows, block / row_tiles % column_tiles * kColumns,
+            begin * kDepth);
   const auto stage_at = [&](int stage) {
     return shared_address(stream_memory) + stage * Own::kStageBytes;
   };
@@ -185,15 +242,10 @@ __global__ void __launch_bounds__(kStreamThreads, kRows <= 16 ? 3 : 2)
       await_copies<kAhead - 1>();
       __syncthreads();
     }
-    if (step + kAhead < end) share.start_step((step + kAhead) * kDepth, stage_at(filled));
+    if (step + kAhead < end) share.start_step(stage_at(filled));
     end_batch_of_copies();
     filled = next;
-    if (step < begin) continue;
-    if (product.weight.transposed) {
-      share.template add_step<true>(stage_at(next));
-    } else {
-      share.template add_step<false>(stage_at(next));
-    }
+    if (step >= begin) share.add_step(stage_at(next));
   }
   share.write(part);
 }
@@ -219,18 +271,22 @@ __global__ void finish_sums(const __grid_constant__ QuantizedMatmul product, int
 template <class T, int kBits>
 void launch_streamed(const QuantizedMatmul& product, int parts, cudaStream_t stream) {
   const int64_t column_tiles = ceil_div(product.outputs, kColumns);
-  const auto launch = [&]<int kRows> {
-    using Own = Share<T, kBits, kRows>;
+  const auto launch = [&]<bool kTransposed, int kRows> {
+    using Own = Share<T, kBits, kTransposed, kRows>;
     constexpr size_t kBytes = Own::kStages * Own::kStageBytes;
-    allow_shared_bytes(stream_weight<T, kBits, kRows>, kBytes);
-    launch_grid(stream_weight<T, kBits, kRows>,
+    allow_shared_bytes(stream_weight<T, kBits, kTransposed, kRows>, kBytes);
+    launch_grid(stream_weight<T, kBits, kTransposed, kRows>,
                 {ceil_div(product.rows, kRows) * column_tiles * parts, kStreamThreads, kBytes},
                 stream, product, parts);
     launch_grid(finish_sums<typename Own::Sum>, {product.rows * column_tiles, kColumns}, stream,
                 product, parts);
   };
-  if (product.rows <= 16) return launch.template operator()<16>();
-  launch.template operator()<QuantizedMatmul::kGpuRows>();
+  const auto launch_lying = [&]<bool kTransposed> {
+    if (product.rows <= 16) return launch.template operator()<kTransposed, 16>();
+    launch.template operator()<kTransposed, QuantizedMatmul::kGpuRows>();
+  };
+  if (product.weight.transposed) return launch_lying.template operator()<true>();
+  launch_lying.template operator()<false>();
 }
 
 void launch_in_parts(const QuantizedMatmul& product, int parts, cudaStream_t stream) {
