@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 import torch_npu
 from distributed.ranks import backend_of, case, launch, same
+from operators import narrow
 from support import ENGINE
 
 CHIP, WIDTH = os.environ.get("ANYNPU_CHIP"), 1024
@@ -375,3 +376,109 @@ def float8_on_950(rank, size):
         steps = scales[:, None] if mode == 2 else (scales - 127).exp2().repeat_interleave(32, 1)
         decoded = (rows.cpu().double() * steps)[: len(wanted)]
         same(decoded, wanted.double(), rtol=2**-3, atol=1e-3)
+
+
+@case
+def combine_and_normalise(rank, size):
+    own = [batch(3, 2, 2 * size) for _ in range(size)][rank]
+    residual, gamma = torch.randn(3, 1, WIDTH).half(), torch.randn(WIDTH).half()
+    ids, group = own.ids.npu(), (name_of(), size, rank, 2 * size)
+    rows, _, index, _, ends, *_ = torch_npu.npu_moe_distribute_dispatch_v2(own.x.npu(), ids, *group)
+    y, rstd, total = torch_npu.npu_moe_distribute_combine_add_rms_norm(
+        rows, ids, index, ends, own.weights.npu(), residual.npu(), gamma.npu(), *group, norm_eps=0.1
+    )
+    exact = (own.x.double() * own.weights.sum(1, True))[:, None] + residual
+    exact_rstd = (exact.square().mean(-1, True) + 0.1).rsqrt()
+    close(total, exact)
+    close(rstd, exact_rstd)
+    close(y, exact * exact_rstd * gamma)
+
+
+def share_of_rows(matrices, rank):
+    return torch.cat([one.chunk(len(matrices))[rank] for one in matrices], 1)
+
+
+def share_of_columns(matrices, rank):
+    return torch.cat([one.chunk(len(matrices), 1)[rank] for one in matrices])
+
+
+@case
+def trading_rows_for_columns(rank, size):
+    x1, x2 = torch.randn(size, 3 * size, 8).bfloat16(), torch.randn(8 * size, 8).bfloat16()
+    bias, group = torch.randn(8), (name_of(), size)
+    y, rows = torch_npu.npu_all_to_all_matmul(
+        x1[rank].npu(), x2.npu(), *group, bias.npu(), [-2, -1]
+    )
+    same(rows, share_of_rows(x1, rank))
+    close(y, share_of_rows(x1, rank).double() @ x2.double() + bias, 1e-2)
+    y = torch_npu.npu_matmul_all_to_all(x1[rank].npu(), x2[:8].npu(), *group, bias.npu(), [-1, -2])
+    close(y, share_of_columns(x1.double() @ x2[:8].double() + bias, rank), 1e-2)
+    with pytest.raises(RuntimeError, match="divisible by world_size"):
+        torch_npu.npu_all_to_all_matmul(x1[rank, 1:].npu(), x2.npu(), *group)
+
+
+@case
+def trading_codes_on_950(rank, size):
+    if CHIP != "950":
+        return
+    x1, x2 = torch.randn(size, 3 * size, 8).half(), torch.randn(8 * size, 8).to(torch.float8_e4m3fn)
+    bias, columns, group = torch.randn(8) * 99, torch.rand(8), (name_of(), size)
+    options = {"bias": bias.npu(), "x2_scale": columns.npu()}
+    y, _ = torch_npu.npu_all_to_all_quant_matmul(
+        x1[rank].npu(), x2.npu(), *group, x1_quant_dtype=x2.dtype, **options
+    )
+    rows = share_of_rows(x1, rank).float()
+    steps = rows.abs().amax(1, True) / 448
+    close(y, ((rows / steps).to(x2.dtype).double() @ x2.double() + bias) * steps * columns, 1e-5)
+
+    codes, steps = x1.to(x2.dtype), torch.rand(size, 3 * size)
+    y = torch_npu.npu_quant_matmul_all_to_all(
+        codes[rank].npu(), x2[:8].npu(), *group, x1_scale=steps[rank].npu(), **options
+    )
+    products = (codes.double() @ x2[:8].double() + bias) * steps[..., None] * columns
+    close(y, share_of_columns(products, rank), 1e-5)
+
+
+def coded(name, values, dtype, axis):
+    """The arguments that give these values in this dtype, and the values that they stand for."""
+    if dtype == narrow.HIF8:
+        codes, scale = torch.from_numpy(narrow.encode(values, dtype, "round")), torch.tensor([0.75])
+        held, options = narrow.decode(codes, dtype) * 0.75, {"quant_mode": 1}
+    else:
+        codes, scale = map(torch.from_numpy, narrow.mx(values, dtype, axis))
+        held = narrow.from_mx(codes, scale, dtype, axis)
+        options = {"quant_mode": 6, "scale_dtype": narrow.E8M0}
+    options |= {"dtype": dtype, "scale": scale.contiguous().npu()}
+    return {name: codes.npu()} | {f"{name}_{key}": one for key, one in options.items()}, held
+
+
+@case
+def coded_experts_on_950(rank, size):
+    if CHIP != "950":
+        return
+    for dtype in (narrow.HIF8, narrow.E4M3, narrow.E2M1):
+        counts = torch.randint(1, 3, (size, size, 2))  # By source, target and expert.
+        sent, received = counts[rank].flatten().tolist(), counts[:, rank].flatten().tolist()
+        xs = [coded("gmm_x", torch.randn(int(one.sum()), 64), dtype, -1) for one in counts]
+        weights = [coded("gmm_weight", torch.randn(2, 64, 8), dtype, 1) for _ in counts]
+        left, mm_x = coded("mm_x", torch.randn(3, 64), dtype, -1)
+        right, mm_weight = coded("mm_weight", torch.randn(64, 8), dtype, 0)
+        options = {"hcom": name_of(), "ep_world_size": size, "gmm_y_dtype": torch.float16}
+        options |= weights[rank][0] | left | right | {"mm_y_dtype": torch.float16}
+        y, shared, rows = torch_npu.npu_alltoallv_quant_gmm(
+            **xs[rank][0], **options, send_counts=sent, recv_counts=received, permute_out_flag=True
+        )
+        pieces = [x.split(one.flatten().tolist()) for (_, x), one in zip(xs, counts, strict=True)]
+        arrived = [torch.cat([one[2 * rank + expert] for one in pieces]) for expert in range(2)]
+        close(y, torch.cat([x @ weights[rank][1][expert] for expert, x in enumerate(arrived)]))
+        close(shared, mm_x @ mm_weight)
+        assert rows.shape == (sum(received), xs[rank][0]["gmm_x"].shape[1])
+
+        # Values that a format holds stay the same in it, but for the one scale.
+        back, _ = coded(
+            "gmm_x", torch.cat(arrived) / (0.75 if dtype == narrow.HIF8 else 1), dtype, -1
+        )
+        y, _ = torch_npu.npu_quant_gmm_alltoallv(
+            **back, **options, send_counts=received, recv_counts=sent
+        )
+        close(y, torch.cat([x @ weights[i // 2][1][i % 2] for i, x in enumerate(pieces[rank])]))

@@ -113,8 +113,9 @@ def as_function(example, tokens):
     return function, [leaves[i] for i in places]
 
 
-def loss_of(results):
-    return next(result for result in results if result.requires_grad).sum()
+def loss_of(example, results):
+    first = int(example.record.differentiable_results[0])
+    return next(result for result in results[first:] if result.requires_grad).sum()
 
 
 def numbers_in(example, tokens):
@@ -131,7 +132,7 @@ def test_one_trace_serves_any_number_of_tokens(example):
         results = function(*tensors)
         learned = [tensor for tensor in tensors if tensor.requires_grad]
         return results, learned and torch.autograd.grad(
-            loss_of(results), learned, allow_unused=True
+            loss_of(example, results), learned, allow_unused=True
         )
 
     graph = make_fx(step, tracing_mode="symbolic")(*tensors)
@@ -145,7 +146,9 @@ def test_aot_autograd_gives_the_same_results_writes_and_gradients(example):
         torch.manual_seed(0)
         results = wrap(function)(*tensors)
         learned = [tensor for tensor in tensors if tensor.requires_grad]
-        grads = learned and torch.autograd.grad(loss_of(results), learned, materialize_grads=True)
+        grads = learned and torch.autograd.grad(
+            loss_of(example, results), learned, materialize_grads=True
+        )
         return results, tensors, grads
 
     assert_same(

@@ -60,6 +60,18 @@ void geglu_grad(Op& op, In grad, In self, In gate, int64_t dim, int64_t approxim
   dx = at::cat(halves, dim);
 }
 
+void gelu_mul(Op& op, In input, std::string_view approximate, Out y) {
+  op.check(approximate == "none" || approximate == "tanh",
+           "approximate argument must be either none or tanh, got '", approximate, "'");
+  Op::result(y, input.dtype, ops::check_halves(op, input, -1));
+  op.limit(rules::kFusedForm, input.rank() > 1 && input.shape[-1] <= 1024,
+           "input should have more than one axis, and the last at most 1024 values, got ", input);
+  if (op.traces()) return;
+
+  const auto [activated, linear] = halves_of(*input, -1, /*activate_left=*/true);
+  y = at::gelu(activated.to(at::kFloat).contiguous(), approximate).mul_(linear);
+}
+
 // The axes from `dim` on count as one, and those before it as rows.
 void clipped(Op& op, In x, In group_index, int64_t dim, double alpha, double limit, double bias,
              bool interleaved, Out y) {
@@ -136,6 +148,14 @@ const Operator kGeglu({
                                           s["approximate"], s["activate_left"]});
                      }},
     .sharding = {"gated"},
+    .base_formats = kAllFamilies,
+});
+
+const Operator kGeluMul({
+    .schema = "npu_gelu_mul(Tensor input, *, str approximate='none') -> Tensor",
+    .summary = "`gelu(a) * b`, where `a` and `b` are the halves of the last axis.",
+    .examples = "half(n, 32)",
+    .body = gelu_mul,
     .base_formats = kAllFamilies,
 });
 

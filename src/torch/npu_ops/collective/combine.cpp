@@ -2,6 +2,7 @@
 
 #include <ATen/ops/arange.h>
 
+#include "ops/norm/rms_norm.h"
 #include "torch/npu_ops/collective/routes.h"
 #include "torch/npu_ops/core/indices.h"
 #include "torch/npu_ops/core/record.h"
@@ -115,6 +116,22 @@ void combine_tokens(Op& op, Out y) {
   check_as_dispatched(op, routes, index, ends);
 }
 
+void combine_and_normalize(Op& op, Out y, Out rstd, Out sum) {
+  const Arg rows = op.tensor("expand_x"), ids = op.tensor("expert_ids");
+  const Arg residual = op.tensor("residual_x"), gamma = op.tensor("gamma");
+  op.check_rank(rows, 2);
+  op.check_rank(ids, 2);
+  op.check_tensor(residual, {rows.dtype}, {{ids.shape[0], 1, rows.shape[1]}});
+  op.check_tensor(gamma, {rows.dtype}, {{rows.shape[1]}});
+  Output combined;
+  combine_tokens(op, combined);
+  const Arg tokens =
+      op.traces() ? residual
+                  : op.describe("the tokens", combined->to(rows->scalar_type()).unsqueeze(1));
+  ops::add_rms_norm(op, op.dense(tokens), op.dense(residual), op.dense(gamma),
+                    op.arguments()["norm_eps"].toDouble(), y, rstd, sum);
+}
+
 constexpr std::string_view kCombineExamples =
     "half(4 * n, 1024), full(n, 8).argsort(1)[:, :2].int(), ints(1, 2 * n), ints(1, 8), full(n, "
     "2), "
@@ -164,6 +181,31 @@ const Operator kMoeCombineV2({
     .body = combine_tokens,
     .chips = kA2 | kA3 | k950,
     .unsupported = "elastic_info performance_info tp_rank_id expert_shard_type comm_quant_mode",
+    .hints = "tp_send_counts expand_scales group_tp",
+});
+
+const Operator kMoeCombineAddRmsNorm({
+    .schema =
+        "npu_moe_distribute_combine_add_rms_norm(Tensor expand_x, Tensor expert_ids, Tensor "
+        "expand_idx, Tensor ep_send_counts, Tensor expert_scales, Tensor residual_x, Tensor gamma, "
+        "str group_ep, int ep_world_size, int ep_rank_id, int moe_expert_num, *, Tensor? "
+        "tp_send_counts=None, Tensor? x_active_mask=None, Tensor? activation_scale=None, Tensor? "
+        "weight_scale=None, Tensor? group_list=None, Tensor? expand_scales=None, Tensor? "
+        "shared_expert_x=None, Tensor? elastic_info=None, Tensor? ori_x=None, Tensor? "
+        "const_expert_alpha_1=None, Tensor? const_expert_alpha_2=None, Tensor? "
+        "const_expert_v=None, str group_tp='', int tp_world_size=0, int tp_rank_id=0, int "
+        "expert_shard_type=0, int shared_expert_num=1, int shared_expert_rank_num=0, int "
+        "global_bs=0, int out_dtype=0, int comm_quant_mode=0, int group_list_type=0, str "
+        "comm_alg='', float norm_eps=1e-06, int zero_expert_num=0, int copy_expert_num=0, int "
+        "const_expert_num=0) -> (Tensor, Tensor, Tensor)",
+    .summary = "`npu_add_rms_norm` of `npu_moe_distribute_combine_v2` and `residual_x`, which is "
+               "`[tokens, 1, H]`.",
+    .examples = "half(4 * n, 1024), full(n, 8).argsort(1)[:, :2].int(), ints(1, 2 * n), ints(1, "
+                "8), full(n, 2), half(n, 1, 1024), half(1024), hcom, 2, 0, 8",
+    .body = combine_and_normalize,
+    .chips = kA3 | k950,
+    .unsupported = "activation_scale weight_scale group_list elastic_info tp_rank_id "
+                   "expert_shard_type out_dtype comm_quant_mode group_list_type",
     .hints = "tp_send_counts expand_scales group_tp",
 });
 

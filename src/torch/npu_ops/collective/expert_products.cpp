@@ -1,152 +1,62 @@
 // The experts' products with the all-to-all before or after them, by counts that the host has.
 
-#include <numeric>
-
-#include "runtime/rule_table.h"
-#include "torch/npu_ops/collective/group.h"
+#include "torch/npu_ops/collective/expert_counts.h"
 #include "torch/npu_ops/core/record.h"
 #include "torch/npu_ops/matmul/layer.h"
 
 namespace anynpu::backend::collective {
 namespace {
 
-// A list of counts has an entry for each rank and then each of a rank's experts. The rows that it
-// counts lie in that order where the tokens live, and by expert and then rank where the experts do.
-enum class RowOrder : uint8_t { kByRank, kByExpert };
-
-// For each expert, its rows of each rank.
-std::vector<Tensors> cut_rows(const Tensor& rows, Ints counts, int64_t ranks, RowOrder order) {
-  const int64_t experts = std::ssize(counts) / ranks;
-  std::vector<Tensors> parts(experts, Tensors(ranks));
-  for (int64_t i = 0, begin = 0; i < std::ssize(counts); ++i) {
-    const bool by_rank = order == RowOrder::kByRank;
-    const int64_t rank = by_rank ? i / experts : i % ranks;
-    const int64_t expert = by_rank ? i % experts : i / ranks;
-    const int64_t count = counts[(rank * experts) + expert];
-    parts[expert][rank] = rows.narrow(0, begin, count);
-    begin += count;
-  }
-  return parts;
+// Returns the weights as [experts, K, N].
+Arg check_expert_weights(Op& op, In x) {
+  const Arg weight = op.tensor("gmm_weight");
+  const bool transposes = op.arguments()["trans_gmm_weight"].toBool();
+  op.check_tensor(x, kHalves);
+  op.check_rank(x, 2);
+  op.check_tensor(weight, {x.dtype});
+  op.check_rank(weight, 3);
+  op.check(weight.shape[transposes ? 2 : 1] == x.shape[1], "gmm_weight must be ",
+           transposes ? "[experts, N, K]" : "[experts, K, N]", " with K = ", x.shape[1],
+           ", got shape ", weight.shape);
+  return transposes ? op.describe(weight.name, weight->mT()) : weight;
 }
 
-class ExpertExchange {
- public:
-  // Also declares and computes the shared expert's result.
-  ExpertExchange(Op& op, Out shared)
-      : op_(op),
-        x_(op.tensor("gmm_x")),
-        weight_(op.tensor("gmm_weight")),
-        ranks_(op.arguments()["ep_world_size"].toInt()),
-        transposes_(op.arguments()["trans_gmm_weight"].toBool()) {
-    op.check_tensor(x_, kHalves);
-    op.check_rank(x_, 2);
-    op.check_tensor(weight_, {x_.dtype});
-    op.check_rank(weight_, 3);
-    const Size experts = weight_.shape[0], inner = x_.shape[1];
-    op.check(experts > 0 && weight_.shape[transposes_ ? 2 : 1] == inner, "gmm_weight must be ",
-             transposes_ ? "[experts, N, K]" : "[experts, K, N]", " with K = ", inner,
-             ", got shape ", weight_.shape);
-    op.check_between("ep_world_size", ranks_, 1, INT32_MAX);
-    check_comm_mode(op);
-    sent_ = check_counts("send_counts");
-    received_ = check_counts("recv_counts");
-    op.check(x_.shape[0] == total(sent_), "send_counts must sum to the ", x_.shape[0],
-             " rows of gmm_x, got ", total(sent_));
-    op.limit(rules::kHcclMatmulForm,
-             experts <= 32 && experts * ranks_ <= 256 && inner < 65536 && columns() < 65536,
-             "gmm_weight has shape ", weight_.shape, " on ", ranks_, " ranks");
-    multiply_shared(shared);
-  }
-
-  const Arg& x() const { return x_; }
-  Size columns() const { return weight_.shape[transposes_ ? 1 : 2]; }
-  int64_t received_rows() const { return total(received_); }
-
-  // One collective for each expert, so that rows land in place and the ranks compare every count.
-  Tensor exchange(const Tensor& rows, RowOrder from, RowOrder to) const {
-    const auto group = find_group(op_, "hcom", "ep_world_size");
-    const Tensor arrived = rows.new_empty({received_rows(), rows.size(1)});
-    const auto inputs = cut_rows(rows, sent_, ranks_, from);
-    const auto outputs = cut_rows(arrived, received_, ranks_, to);
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      hccl::all_to_all(
-          *group, outputs[i], inputs[i],
-          in_order(concat("expert ", i, " of ", inputs.size(), ", width ", rows.size(1))));
-    }
-    return arrived;
-  }
-
-  Tensor multiply_received(const Tensor& rows) const { return multiply(rows, received_); }
-  Tensor multiply_to_send() const { return multiply(*x_, sent_); }
-
- private:
-  static int64_t total(Ints counts) { return std::reduce(counts.begin(), counts.end()); }
-
-  std::vector<int64_t> check_counts(std::string_view argument) const {
-    const Ints counts = op_.integers(argument);
-    op_.check(std::ssize(counts) == weight_.shape[0] * ranks_, argument, " needs ",
-              weight_.shape[0], " entries for each of ", ranks_, " ranks, got ", counts.size());
-    for (const int64_t count : counts) op_.check_between(argument, count, 0, INT32_MAX);
-    return {counts.begin(), counts.end()};
-  }
-
-  void multiply_shared(Out y) const {
-    const Arg x = op_.tensor("mm_x"), weight = op_.tensor("mm_weight");
-    op_.check(x.present() == weight.present(), "mm_x and mm_weight must be given together");
-    if (!x.present()) return;
-    const bool transposes = op_.arguments()["trans_mm_weight"].toBool();
-    op_.check_tensor(x, kHalves);
-    op_.check_rank(x, 2);
-    op_.check_rank(weight, 2);
-    const Size n = weight.shape[transposes ? 0 : 1];
-    op_.check_tensor(weight, {x.dtype}, {transposes ? Shape{n, x.shape[1]} : Shape{x.shape[1], n}});
-    Op::result(y, x.dtype, {x.shape[0], n});
-    if (op_.traces()) return;
-    y = x->new_empty(plain(y.shape));
-    matmul::multiply_into(*y, *x, transposes ? weight->t() : *weight);
-  }
-
-  Tensor multiply(const Tensor& rows, Ints counts) const {
-    const Tensor weights = transposes_ ? weight_->mT() : *weight_;
-    const Tensor y = rows.new_empty({rows.size(0), weights.size(2)});
-    const int64_t experts = weights.size(0);
-    for (int64_t expert = 0, begin = 0; expert < experts; ++expert) {
-      int64_t count = 0;
-      for (int64_t rank = 0; rank < ranks_; ++rank) count += counts[(rank * experts) + expert];
-      if (count == 0) continue;
-      matmul::multiply_into(y.narrow(0, begin, count), rows.narrow(0, begin, count),
-                            weights[expert]);
-      begin += count;
-    }
-    return y;
-  }
-
-  Op& op_;
-  Arg x_, weight_;
-  int64_t ranks_;
-  bool transposes_;
-  std::vector<int64_t> sent_, received_;
-};
+void multiply_shared(Op& op, Out y) {
+  const Arg x = op.tensor("mm_x"), weight = op.tensor("mm_weight");
+  op.check(x.present() == weight.present(), "mm_x and mm_weight must be given together");
+  if (!x.present()) return;
+  const bool transposes = op.arguments()["trans_mm_weight"].toBool();
+  op.check_tensor(x, kHalves);
+  op.check_rank(x, 2);
+  op.check_rank(weight, 2);
+  const Size n = weight.shape[transposes ? 0 : 1];
+  op.check_tensor(weight, {x.dtype}, {transposes ? Shape{n, x.shape[1]} : Shape{x.shape[1], n}});
+  Op::result(y, x.dtype, {x.shape[0], n});
+  if (op.traces()) return;
+  y = x->new_empty(plain(y.shape));
+  matmul::multiply_into(*y, *x, transposes ? weight->t() : *weight);
+}
 
 void alltoallv_gmm(Op& op, Out y, Out shared, Out permuted) {
-  const ExpertExchange plan(op, shared);
-  const Arg& x = plan.x();
+  const Arg x = op.tensor("gmm_x"), weights = check_expert_weights(op, x);
+  const ExpertCounts counts(op, x.shape[0], weights.shape);
+  multiply_shared(op, shared);
   const bool gives_rows = op.arguments()["permute_out_flag"].toBool();
-  Op::result(y, x.dtype, {plan.received_rows(), plan.columns()});
-  if (gives_rows) Op::result(permuted, x.dtype, {plan.received_rows(), x.shape[1]});
+  Op::result(y, x.dtype, {counts.received_rows(), weights.shape[2]});
+  if (gives_rows) Op::result(permuted, x.dtype, {counts.received_rows(), x.shape[1]});
   if (op.traces()) return;
 
-  const Tensor rows = plan.exchange(*x, RowOrder::kByRank, RowOrder::kByExpert);
-  y = plan.multiply_received(rows);
+  const Tensor rows = counts.to_experts(*x);
+  y = counts.multiply_received(rows, *weights);
   if (gives_rows) permuted = rows;
 }
 
 void gmm_alltoallv(Op& op, Out y, Out shared) {
-  const ExpertExchange plan(op, shared);
-  Op::result(y, plan.x().dtype, {plan.received_rows(), plan.columns()});
-  if (op.traces()) return;
-
-  y = plan.exchange(plan.multiply_to_send(), RowOrder::kByExpert, RowOrder::kByRank);
+  const Arg x = op.tensor("gmm_x"), weights = check_expert_weights(op, x);
+  const ExpertCounts counts(op, x.shape[0], weights.shape);
+  multiply_shared(op, shared);
+  Op::result(y, x.dtype, {counts.received_rows(), weights.shape[2]});
+  if (!op.traces()) y = counts.to_tokens(counts.multiply_to_send(*x, *weights));
 }
 
 constexpr const char* kExchangeArguments =

@@ -1,4 +1,4 @@
-// Grouped products that quantise before or after.
+// Products, most of them grouped, that quantise before or after.
 
 #include <ATen/TensorOperators.h>
 
@@ -111,34 +111,89 @@ void grouped_swiglu_quant(Op& op, Out y, Out scale) {
   scale = op.made(scales).view(to_scalar_type(scale.dtype));
 }
 
+void grouped_swiglu_quant_v1(Op& op, In x, In weight, In group_list, In weight_scale, In x_scale,
+                             In bias, Out y, Out scale, Out offset) {
+  op.check_tensor(x, {kInt8});
+  op.check(weight.rank() == 3 || weight.rank() == 5, "weight must have 3 or 5 axes, got ", weight);
+  const ScaledGroups::Given given{.x = x,
+                                  .weights = {as_matrices(op, weight)},
+                                  .x_scale = x_scale,
+                                  .scales = {weight_scale},
+                                  .biases = {bias},
+                                  .group_list = group_list};
+  const ScaledGroups product(op, given);
+  const Size rows = product.shape()[0], n = product.shape()[1];
+  op.check(n % 2 == 0, "N must be even, got ", n);
+  limit_swiglu_groups(op, given, n, weight.rank() == 5, /*mx=*/false);
+  Op::result(y, kInt8, {rows, n / 2});
+  Op::result(scale, kFloat32, {rows});
+  Op::result(offset, kFloat32, {});
+  if (op.traces()) return;
+
+  ops::Tensor gated;
+  ops::swi_glu(op, op.dense("x", product.multiply(op)), -1, gated);
+  ops::quantize_rows(op, gated, {}, {}, /*int4=*/false, y, scale);
+  offset = x_scale->new_zeros({});
+}
+
+// Rows of floats that become int8 on their way into a product.
+struct RowsToQuantize {
+  void check(const Op& op) const {
+    op.check_tensor(x, kHalves);
+    op.check_rank(x, 2);
+    const bool by_token = op.check_choice("quant_mode", mode, {"pertoken", "pertensor"}) == 0;
+    op.unsupported("quant_mode", !by_token && !scale.present(), "as pertensor without x_scale");
+    op.check_optional(scale, {kFloat32}, {{by_token ? x.shape[0] : Size(1)}});
+    op.check_optional(smooth, {x.dtype}, {{x.shape[1]}});
+  }
+
+  // The codes, and a scale for each row.
+  std::pair<Tensor, Tensor> quantized(Op& op) const {
+    if (scale.present()) {
+      const Tensor scales = scale->expand({x->size(0)});
+      return {quantize(smooth.present() ? x->to(at::kFloat) * *smooth : *x, Scaling::kDivide,
+                       scales.unsqueeze(1), {}),
+              scales};
+    }
+    ops::Tensor codes, scales;
+    ops::quantize_rows(op, op.dense(x), op.dense(smooth), {}, /*int4=*/false, codes, scales);
+    return {op.made(codes), op.made(scales)};
+  }
+
+  In x, scale, smooth;
+  std::string_view mode;
+};
+
+void quant_dequant(Op& op, In x, In weight, In weight_scale, In x_scale, In smooth,
+                   std::string_view mode, Out y) {
+  const RowsToQuantize rows{x, x_scale, smooth, mode};
+  rows.check(op);
+  op.check_rank(weight, 2);
+  const Size n = weight.shape[0];
+  op.check_tensor(weight, {kInt8}, {{n, x.shape[1]}});
+  op.check_tensor(weight_scale, {kFloat32, kInt64}, {{n}});
+  Op::result(y, x.dtype, {x.shape[0], n});
+  if (op.traces()) return;
+
+  const auto [codes, scales] = rows.quantized(op);
+  y = Layer{.weight = weight->t(), .scale = *weight_scale}.apply(codes, x.dtype,
+                                                                 scales.unsqueeze(1));
+}
+
 void quant_grouped_dequant(Op& op, In x, In weight, In weight_scale, In group_list, In x_scale,
                            In smooth, std::string_view mode, Out y) {
-  op.check_tensor(x, kHalves);
-  op.check_rank(x, 2);
+  const RowsToQuantize rows{x, x_scale, smooth, mode};
+  rows.check(op);
   op.check_rank(weight, 3);
-  const Size rows = x.shape[0], k = x.shape[1], groups = weight.shape[0], n = weight.shape[1];
-  op.check_tensor(weight, {kInt8}, {{groups, n, k}});
+  const Size groups = weight.shape[0], n = weight.shape[1];
+  op.check_tensor(weight, {kInt8}, {{groups, n, x.shape[1]}});
   op.check_tensor(weight_scale, {kFloat32, kInt64}, {{groups, n}});
   op.check_tensor(group_list, {kInt64}, {{groups}});
   op.check(groups != 0, "group_list must not be empty");
-  const bool by_token = op.check_choice("quant_mode", mode, {"pertoken", "pertensor"}) == 0;
-  op.unsupported("quant_mode", !by_token && !x_scale.present(), "as pertensor without x_scale");
-  op.check_optional(x_scale, {kFloat32}, {{by_token ? rows : Size(1)}});
-  op.check_optional(smooth, {x.dtype}, {{k}});
-  Op::result(y, x.dtype, {rows, n});
+  Op::result(y, x.dtype, {x.shape[0], n});
   if (op.traces()) return;
 
-  Tensor codes, scales;
-  if (x_scale.present()) {
-    scales = x_scale->expand({rows});
-    codes = quantize(smooth.present() ? x->to(at::kFloat) * *smooth : *x, Scaling::kDivide,
-                     scales.unsqueeze(1), {});
-  } else {
-    ops::Tensor found_codes, found_scales;
-    ops::quantize_rows(op, op.dense(x), op.dense(smooth), {}, /*int4=*/false, found_codes,
-                       found_scales);
-    codes = op.made(found_codes), scales = op.made(found_scales);
-  }
+  const auto [codes, scales] = rows.quantized(op);
   y = multiply_groups(op, {.x = {codes},
                            .token_scales = {scales},
                            .layers = {{.weight = weight->mT(), .scale = *weight_scale}},
@@ -168,6 +223,29 @@ const Operator kGroupedSwigluQuant({
     .chips = kFromA2,
     .unsupported = "bias",
     .hints = "tuning_config",
+});
+
+const Operator kGroupedSwigluQuantV1({
+    .schema = "npu_grouped_matmul_swiglu_quant(Tensor x, Tensor weight, Tensor group_list, Tensor "
+              "weight_scale, Tensor x_scale, *, Tensor? bias=None, Tensor? offset=None) -> "
+              "(Tensor, Tensor, Tensor)",
+    .summary = "`npu_grouped_matmul_swiglu_quant_v2` for an int8 `x`, with `bias` as its "
+               "`weight_assist_matrix`. The last result is a scalar 0.",
+    .examples =
+        "int8(n, 32), int8(2, 1, 2, 16, 32), tensor([n // 2, n]), full(2, 32) / 99, full(n)",
+    .body = grouped_swiglu_quant_v1,
+    .chips = kFromA2,
+    .unsupported = "offset",
+});
+
+const Operator kQuantDequant({
+    .schema = "npu_quant_matmul_dequant(Tensor x, Tensor quantized_weight, Tensor weight_scale, *, "
+              "Tensor? bias=None, Tensor? x_scale=None, Tensor? x_offset=None, Tensor? "
+              "smooth_scale=None, str? quant_mode='pertoken') -> Tensor",
+    .summary = "`npu_quant_grouped_matmul_dequant` with one `[N, K]` weight.",
+    .examples = "half(n, 32), int8(16, 32), full(16)",
+    .body = quant_dequant,
+    .unsupported = "bias x_offset",
 });
 
 const Operator kQuantGroupedDequant({

@@ -1,5 +1,7 @@
 // Products with a quantised weight.
 
+#include "torch/npu_ops/matmul/quantized.h"
+
 #include <algorithm>
 
 #include "torch/device/formats.h"
@@ -10,17 +12,6 @@
 
 namespace anynpu::backend::matmul {
 namespace {
-
-// The axes before the last two.
-Shape broadcast_batches(const Op& op, In x1, In x2) {
-  const Shape a = x1.shape.before(-2), b = x2.shape.before(-2);
-  Shape batch = a.rank() >= b.rank() ? a : b;
-  for (int axis = -std::min(a.rank(), b.rank()); axis < 0; ++axis)
-    batch = batch.with_size(axis, a[axis] == 1 ? b[axis] : a[axis]);
-  op.check(a.broadcasts_to(batch) && b.broadcasts_to(batch),
-           "the batches of x1 and x2 must broadcast, got ", a, " and ", b);
-  return batch;
-}
 
 // int8 by int4, with a scale for each run of K. Ascend multiplies by x - 8, and leaves it to the
 // caller's offset to make up for that.
@@ -218,6 +209,16 @@ void weight_quant_matmul(Op& op, In x, In weight, In scale, In offset, In quant_
 }
 
 }  // namespace
+
+Shape broadcast_batches(const Op& op, In x1, In x2) {
+  const Shape a = x1.shape.before(-2), b = x2.shape.before(-2);
+  Shape batch = a.rank() >= b.rank() ? a : b;
+  for (int axis = -std::min(a.rank(), b.rank()); axis < 0; ++axis)
+    batch = batch.with_size(axis, a[axis] == 1 ? b[axis] : a[axis]);
+  op.check(a.broadcasts_to(batch) && b.broadcasts_to(batch),
+           "the batches of x1 and x2 must broadcast, got ", a, " and ", b);
+  return batch;
+}
 
 const Operator kQuantMatmul({
     .schema = "npu_quant_matmul(Tensor x1, Tensor x2, Tensor scale, *, Tensor? offset=None, "

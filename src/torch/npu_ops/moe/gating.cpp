@@ -5,6 +5,8 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/where.h>
 
+#include "runtime/rule_table.h"
+#include "torch/npu_ops/core/indices.h"
 #include "torch/npu_ops/core/record.h"
 
 namespace anynpu::backend::moe {
@@ -25,13 +27,13 @@ void grouped_gate(Op& op, In x, int64_t k, In bias, int64_t k_group, int64_t gro
                         renorm, norm_type, /*out_flag=*/true, scale, eps, y, experts, scores);
 }
 
-// The choice of experts is constant, so the bias's gradient is zero.
-Tensors grouped_gate_formula(const Saved& s) {
-  const Tensor experts = s.result(1).toTensor().to(at::kLong), scores = s.result(2).toTensor();
+// Of x, from the scores and the int64 experts. `s` has the other arguments.
+Tensor gate_gradient(const Arguments& s, const Tensor& scores, const Tensor& experts,
+                     const Tensor& dy) {
   const Tensor picked = scores.gather(1, experts);
   const int64_t norm_type = s["norm_type"].toInt();
 
-  Tensor grad = s.grad().to(at::kFloat) * s["routed_scaling_factor"].toDouble();
+  Tensor grad = dy.to(at::kFloat) * s["routed_scaling_factor"].toDouble();
   if (norm_type != 0 || s["renorm"].toInt() == 1) {
     const Tensor total = picked.sum(1, true) + s["eps"].toDouble();
     grad = (grad - (grad * picked).sum(1, true) / total) / total;
@@ -39,10 +41,39 @@ Tensors grouped_gate_formula(const Saved& s) {
   const auto spread = [&](const Tensor& values) {
     return scores.new_zeros_symint(scores.sym_sizes()).scatter(1, experts, values);
   };
-  if (norm_type == 0) return {scores * (spread(grad) - (grad * picked).sum(1, true)), {}};
-  if (norm_type == 1) return {spread(grad * picked * (1 - picked)), {}};
+  if (norm_type == 0) return scores * (spread(grad) - (grad * picked).sum(1, true));
+  if (norm_type == 1) return spread(grad * picked * (1 - picked));
   // With s = sqrt(softplus(x)), sigmoid(x) is 1 - exp(-s * s).
-  return {spread(at::where(picked > 0, grad * (-picked * picked).expm1() / (-2 * picked), 0)), {}};
+  return spread(at::where(picked > 0, grad * (-picked * picked).expm1() / (-2 * picked), 0));
+}
+
+// The choice of experts is constant, so the bias's gradient is zero.
+Tensors grouped_gate_formula(const Saved& s) {
+  return {gate_gradient(s, s.result(2).toTensor(), s.result(1).toTensor().to(at::kLong), s.grad()),
+          {}};
+}
+
+void grouped_gate_grad(Op& op, Out dx) {
+  const Arg scores = op.tensor("x_norm"), dy = op.tensor("grad_y"),
+            experts = op.tensor("expertIdx");
+  op.check_tensor(scores, {kFloat32});
+  op.check_rank(scores, 2);
+  op.check_rank(dy, 2);
+  op.check_tensor(dy, kFloats, {{scores.shape[0], dy.shape[1]}});
+  op.check_between("the last axis of grad_y", dy.shape[1], 1, scores.shape[1]);
+  op.check_tensor(experts, {kInt32}, {dy.shape});
+  const int64_t norm_type = op.arguments()["norm_type"].toInt();
+  op.check_between("norm_type", norm_type, 0, 2);
+  op.check_between("renorm", op.arguments()["renorm"].toInt(), 0, 1);
+  op.limit(rules::kFusedForm, norm_type == 1 && scores.shape[1] <= 2048,
+           "norm_type should be 1, with at most 2048 experts, got ", norm_type, " and ", scores);
+  Op::result(dx, dy.dtype, scores.shape);
+  if (op.traces()) return;
+
+  const Tensor chosen =
+      checked_indices(op, *experts, {.bound = scores.shape[1]},
+                      "expertIdx must be within the {bound} experts, got {value}");
+  dx = gate_gradient(op.arguments(), *scores, chosen, *dy);
 }
 
 }  // namespace
@@ -79,6 +110,18 @@ const Operator kGroupedGate({
     .unsupported = "input_ids tid2eid",
     .hints = "out_flag",
     .gradient = {.inputs = "x bias", .saves = "1 2", .formula = grouped_gate_formula},
+    .base_formats = kAllFamilies,
+});
+
+const Operator kGroupedGateGrad({
+    .schema =
+        "npu_moe_gating_top_k_backward(Tensor x_norm, Tensor grad_y, Tensor expertIdx, *, int "
+        "renorm=0, int norm_type=0, float routed_scaling_factor=1.0, float eps=1e-20) -> Tensor",
+    .summary =
+        "The gradient of `x`, from the scores and the experts that `npu_moe_gating_top_k` gave.",
+    .examples = "full(n, 8) / 2, half(n, 3), full(n, 8).argsort(1)[:, :3].int(), norm_type=1",
+    .body = grouped_gate_grad,
+    .chips = kFromA2,
     .base_formats = kAllFamilies,
 });
 

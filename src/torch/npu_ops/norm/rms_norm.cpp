@@ -23,6 +23,20 @@ void add_rms_norm_cast(Op& op, In x1, In x2, In gamma, double epsilon, Out wide,
   wide = op.made(sum).mul(op.made(rstd)).mul_(*gamma);
 }
 
+void add_rms_norm_rstd_first(Op& op, In x1, In x2, In gamma, double epsilon, Out rstd, Out y,
+                             Out sum) {
+  ops::add_rms_norm(op, op.dense(x1), op.dense(x2), op.dense(gamma), epsilon, y, rstd, sum);
+}
+
+void add_rms_norm_in_place(Op& op, In x1, In x2, In gamma, double epsilon, Out rstd) {
+  Output y, sum;
+  add_rms_norm_rstd_first(op, x1, x2, gamma, epsilon, rstd, y, sum);
+  if (op.traces()) return;
+
+  x1->copy_(op.made(y));
+  x2->copy_(op.made(sum));
+}
+
 }  // namespace
 
 const Operator kRmsNormGrad({
@@ -83,6 +97,25 @@ const Operator kAddRmsNormCast({
     .summary = "The normalised values in float32, then the results of `npu_add_rms_norm`.",
     .examples = "half(n, 32), half(n, 32), half(32)",
     .body = add_rms_norm_cast,
+    .base_formats = kAllFamilies,
+});
+
+const Operator kAddRmsNormInPlace({
+    .schema = "npu_add_rms_norm_v2(Tensor(a!) x1, Tensor(b!) x2, Tensor gamma, float "
+              "epsilon=1e-06) -> Tensor",
+    .summary = "`npu_add_rms_norm` that writes the normalised values to `x1` and the sum to `x2`, "
+               "and returns `rstd`.",
+    .examples = "half(n, 32), half(n, 32), half(32)",
+    .body = add_rms_norm_in_place,
+    .base_formats = kAllFamilies,
+});
+
+const Operator kAddRmsNormRstdFirst({
+    .schema = "npu_add_rms_norm_v2_functional(Tensor x1, Tensor x2, Tensor gamma, float "
+              "epsilon=1e-06) -> (Tensor, Tensor, Tensor)",
+    .summary = "`npu_add_rms_norm`, with `rstd` as its first result.",
+    .examples = "half(n, 32), half(n, 32), half(32)",
+    .body = add_rms_norm_rstd_first,
     .base_formats = kAllFamilies,
 });
 

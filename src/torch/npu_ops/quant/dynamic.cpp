@@ -59,9 +59,7 @@ void dynamic_block_quant(Op& op, Out y, Out scale) {
   op.check_rank(x, 2, 3);
   limit_dtype(op, kAllFamilies, x, kHalves);
   const DType dtype = check_code_dtype(op, "dst_type", kInt8, kByteCodes);
-  const std::string_view mode = given["round_mode"].toStringView();
-  op.unsupported("round_mode", mode == "hybrid", "with the value hybrid");
-  op.check_choice("round_mode", mode, {dtype == kHiFloat8 ? "round" : "rint"});
+  check_byte_rounding(op, dtype);
   const int64_t height = given["row_block_size"].toInt(), width = given["col_block_size"].toInt();
   op.check_between("row_block_size", height, 1, INT32_MAX);
   op.check_between("col_block_size", width, 1, INT32_MAX);

@@ -125,6 +125,13 @@ void add_rms_norm_mx_quant(Op& op, Out y, Out sum, Out scale, Out rstd) {
   normalize_to_mx(op, x1, *sum, y, scale, rstd);
 }
 
+ops::Tensor swiglu_of(Op& op, In x, int64_t split) {
+  const bool left = op.arguments()["activate_left"].toBool();
+  ops::Tensor gated;
+  ops::swi_glu(op, op.dense("x", left ? *x : x->roll(x->size(split) / 2, split)), split, gated);
+  return gated;
+}
+
 void swiglu_mx_quant(Op& op, Out y, Out scale) {
   const Arguments& given = op.arguments();
   const Arg x = check_mx_input(op, "x", 2, kHalves), group_index = op.tensor("group_index");
@@ -150,9 +157,7 @@ void swiglu_mx_quant(Op& op, Out y, Out scale) {
 
   ops::Tensor gated;
   if (mode == 0) {
-    const Tensor halves =
-        given["activate_left"].toBool() ? *x : x->roll(int64_t{half[split]}, split);
-    ops::swi_glu(op, op.dense("x", halves), split, gated);
+    gated = swiglu_of(op, x, split);
   } else {
     const Tensor last = x->transpose(split, -1).contiguous();
     c10::DimVector shape(last.sizes());
@@ -161,6 +166,54 @@ void swiglu_mx_quant(Op& op, Out y, Out scale) {
     gated = op.dense("x", values.to(x->scalar_type()).view(shape).transpose(split, -1));
   }
   ops::quantize_mx(op, gated, axis, ops::kMxBlock, format, y, scale);
+}
+
+void swiglu_mx_with_dual_axis(Op& op, Out y1, Out scale1, Out y2, Out scale2) {
+  const Arg x = check_mx_input(op, "x", 2, kHalves), group_index = op.tensor("group_index");
+  const Shape half = ops::check_halves(op, x, -1);
+  const ops::MxFormat format = check_mx_format(op);
+  declare_mx(op, half, -1, format, y1, scale1);
+  declare_mx(op, half, -2, format, y2, scale2);
+  if (group_index.present()) {
+    const Size groups = group_index.numel();
+    op.check_tensor(group_index, kIndices, {{groups}});
+    op.check(groups != 0, "group_index must not be empty");
+    op.unsupported("group_index", x.rank() != 2, "unless x is a matrix");
+    scale2.shape = {(half[0] / (2 * ops::kMxBlock)) + groups, half[1], 2};
+  }
+  if (op.traces()) return;
+
+  const ops::Tensor gated = swiglu_of(op, x, -1);
+  if (!group_index.present()) {
+    return ops::quantize_mx_twice(op, gated, format, y1, scale1, y2, scale2);
+  }
+  const Tensor ends = group_ends(op, group_index, GroupListType::kEnds, half[0]);
+  ops::quantize_mx(op, gated, 1, ops::kMxBlock, format, y1, scale1);
+  ops::quantize_mx_groups(op, gated, op.dense("group_index", ends), format, y2, scale2);
+}
+
+void anti_mx_quant(Op& op, In x, In scale, int64_t axis, MaybeInt dst_type, MaybeInt src_type,
+                   Out y) {
+  const DType source = op.check_dtype_named("src_type", src_type, kFloat4E2M1, kMxElements);
+  op.check_tensor(x, {ops::holder_of(source)});
+  op.check_rank(x, 1, kMaxMxRank);
+  op.check_between("axis", axis, -x.rank(), x.rank() - 1);
+  if (axis < 0) axis += x.rank();
+  const Shape shape = ops::is_float4(source) ? x.shape.with_size(-1, 2 * x.shape[-1]) : x.shape;
+  op.check_tensor(scale, {kUInt8, kFloat8E8M0}, {ops::shape_of_mx_scales(shape, axis)});
+  op.output(y, op.check_dtype_named("dst_type", dst_type, kBFloat16, kFloats), shape);
+  if (op.traces() || shape.empty()) return;
+
+  const int64_t before = shape.before(axis).numel(), length = shape[axis];
+  const int64_t after = shape.from(axis + 1).numel(), count = 2 * scale.shape[axis];
+  op.launch(ops::Dequantize{
+      .blocks = after == 1 ? ops::Blocks{1, before, length, 1, ops::kMxBlock, before, count}
+                           : ops::Blocks{before, length, after, ops::kMxBlock, 1, count, after},
+      .codec = ops::Codec::of(source),
+      .codes = op.dense("x", as_bytes(*x)).as<uint8_t>(),
+      .mx_scales = op.dense("mxscale", as_bytes(*scale).movedim(-1, axis + 1)).as<uint8_t>(),
+      .dtype = y.dtype,
+      .y = y.data});
 }
 
 constexpr const char* kNormOptions =
@@ -266,6 +319,29 @@ const Operator kSwigluMxQuant({
     .body = swiglu_mx_quant,
     .chips = k950,
     .unsupported = "max_dtype_value",
+    .base_formats = kAllFamilies,
+});
+
+const Operator kSwigluMxQuantWithDualAxis({
+    .schema = "npu_swiglu_mx_quant_with_dual_axis(Tensor x, *, Tensor? group_index=None, bool "
+              "activate_left=True, str round_mode='rint', int scale_alg=1, int dst_type=24, float "
+              "dst_type_max=0.0) -> (Tensor, Tensor, Tensor, Tensor)",
+    .summary = "`npu_dynamic_mx_quant_with_dual_axis` of SwiGLU. With `group_index`, the last two "
+               "results are those of `npu_grouped_dynamic_mx_quant`.",
+    .examples = "half(96, 2 * n), group_index=tensor([40, 96])",
+    .body = swiglu_mx_with_dual_axis,
+    .chips = k950,
+    .unsupported = "dst_type_max",
+    .base_formats = kAllFamilies,
+});
+
+const Operator kAntiMxQuant({
+    .schema = "npu_anti_mx_quant(Tensor x, Tensor mxscale, *, int? axis=-1, int? dst_type=15, int? "
+              "src_type=292) -> Tensor",
+    .summary = "The way back from `npu_dynamic_mx_quant`: each code times the scale of its block.",
+    .examples = "fp8(n, 64), powers(n, 1, 2)",
+    .body = anti_mx_quant,
+    .chips = k950,
     .base_formats = kAllFamilies,
 });
 

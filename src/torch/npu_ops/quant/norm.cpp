@@ -35,6 +35,28 @@ void rms_norm_quant(Op& op, In x, In gamma, In beta, In scale, In offset, double
   encoder.launch();
 }
 
+void rms_norm_quant_v2(Op& op, In x, In gamma, In scale, In offset, In beta, double epsilon,
+                       bool div_mode, MaybeInt /*dst_dtype*/, Out y, Out rstd) {
+  op.check_tensor(x, kFloats);
+  op.check_rank(x, 1, 8);
+  const Size width = x.shape[-1];
+  op.check_tensor(gamma, {x.dtype}, {{width}, {1, width}});
+  op.check_optional(beta, {x.dtype}, {gamma.shape});
+  op.check_tensor(scale, kFloats, {{1}, {width}});
+  op.check_optional(offset, {kInt8, kInt32, kFloat32, kFloat16, kBFloat16}, {{1}, {width}});
+  op.check(epsilon >= 0, "epsilon must not be negative, got ", epsilon);
+  const DType dtype = check_code_dtype(op, "dst_dtype", kInt8, kByteCodesAndInt4);
+  declare_codes(op, y, x.shape, dtype);
+  Op::result(rstd, kFloat32, x.shape.with_size(-1, 1));
+  if (op.traces()) return;
+
+  RowEncoder encoder(op, x, width, dtype, div_mode ? Scaling::kDivide : Scaling::kMultiply);
+  encoder.normalize(gamma, beta, epsilon);
+  encoder.encode(scale, offset, y);
+  encoder.launch();
+  rstd = x->to(at::kFloat).square().mean(-1, true).add_(epsilon).rsqrt_();
+}
+
 void add_rms_norm_quant(Op& op, In x1, In x2, In gamma, In scales1, In zero_points1, In beta,
                         In scales2, In zero_points2, int64_t axis, double epsilon, bool div_mode,
                         MaybeInt /*dst_type*/, Out y1, Out y2, Out sum) {
@@ -143,6 +165,17 @@ const Operator kRmsNormQuant({
     .body = rms_norm_quant,
     .chips = kAllFamilies & ~k910A,
     .base_formats = kAllFamilies,
+});
+
+const Operator kRmsNormQuantV2({
+    .schema = "npu_rms_norm_quant_v2(Tensor x, Tensor gamma, Tensor scale, *, Tensor? offset=None, "
+              "Tensor? beta=None, float epsilon=1e-06, bool div_mode=True, int? dst_dtype=None) -> "
+              "(Tensor, Tensor)",
+    .summary = "`npu_rms_norm_quant`, which multiplies without `div_mode`, and `rstd`, which "
+               "Ascend leaves empty unless `x` requires a gradient.",
+    .examples = "half(n, 32), half(32), full(32) / 9, offset=half(1), beta=half(32)",
+    .body = rms_norm_quant_v2,
+    .chips = k950,
 });
 
 const Operator kAddRmsNormQuant({

@@ -42,17 +42,27 @@ float check_target(const Op& op, DType dtype) {
   return target != 0 ? target : largest;
 }
 
+void check_byte_rounding(const Op& op, DType dtype) {
+  const std::string_view mode = op.arguments()["round_mode"].toStringView();
+  op.unsupported("round_mode", mode == "hybrid", "with the value hybrid");
+  op.check_choice("round_mode", mode, {dtype == kHiFloat8 ? "round" : "rint"});
+}
+
 ops::MxFormat mx_format_of(DType dtype) {
   const auto codec = ops::Codec::of(dtype);
   return {codec, ops::MxRule::rounding_down(codec.largest)};
 }
 
 ops::MxFormat check_mx_format(const Op& op) {
+  const MaybeInt number = op.arguments()["dst_type"].toOptional<int64_t>();
+  return check_mx_format(op, op.check_dtype_named("dst_type", number, kFloat4E2M1, kMxElements));
+}
+
+ops::MxFormat check_mx_format(const Op& op, DType dtype) {
   const Arguments& given = op.arguments();
-  const DType dtype = op.check_dtype_named("dst_type", given["dst_type"].toOptional<int64_t>(),
-                                           kFloat4E2M1, kMxElements);
   ops::MxFormat format = mx_format_of(dtype);
-  const std::string_view mode = given["round_mode"].toStringView();
+  const std::string_view mode =
+      given.given("round_mode") ? given["round_mode"].toStringView() : "rint";
   format.codec.rounding =
       static_cast<ops::Rounding>(op.check_choice("round_mode", mode, {"rint", "round", "floor"}));
   limit_form(op, kAllFamilies, mode == "rint" || ops::is_float4(dtype),

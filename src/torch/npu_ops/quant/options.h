@@ -34,8 +34,11 @@ void limit_narrow_float(const Op& op, std::string_view argument, DType dtype);
 DType check_code_dtype(const Op& op, std::string_view argument, DType fallback, DTypes allowed);
 // What a block's largest size becomes, from `dst_type_max`.
 float check_target(const Op& op, DType dtype);
+// `round_mode`, for a dtype of one byte. Each has its own rounding.
+void check_byte_rounding(const Op& op, DType dtype);
 // From whichever of `dst_type`, `round_mode` and `scale_alg` the operator has.
 ops::MxFormat check_mx_format(const Op& op);
+ops::MxFormat check_mx_format(const Op& op, DType dtype);
 ops::MxFormat mx_format_of(DType dtype);
 
 // Declares the codes of values of this shape, for convert_to_codes().
