@@ -18,6 +18,6 @@ struct SwiGlu {
   void* out = nullptr;
 };
 
-void run_on_host(const SwiGlu& glu);
+ANYNPU_API void run_on_host(const SwiGlu& glu);
 
 }  // namespace anynpu::ops
