@@ -75,6 +75,7 @@ bench: build
 	$(python) benchmarks/fused.py
 	$(python) benchmarks/silent_check.py
 	$(python) benchmarks/qwen3_moe.py
+	$(python) benchmarks/qwen3_moe.py --compile
 
 build: $(environment) $(cuda_headers)
 	CMAKE_ARGS="-DANYNPU_WERROR=ON -DANYNPU_HOPPER=$(HOPPER) $(CMAKE_ARGS)" \

@@ -1,10 +1,12 @@
-"""Times a training step of Qwen3-MoE: with torch_npu's fused operators, and in plain eager PyTorch.
+"""Times a training step of Qwen3-MoE: with torch_npu's fused operators, and in plain PyTorch.
 
 On a GPU the model is 4 of Qwen3-30B-A3B's 48 layers. Its vocabulary shrinks in proportion, so that
 the output layer keeps its share of the step. PyTorch runs natively, in a process of its own. The
-loss and the gradients of the first step are compared before any time is shown.
+loss and the gradients of the first step are compared before any time is shown. `--compile`
+puts each block of both models under torch.compile.
 """
 
+import argparse
 import dataclasses
 import statistics
 import sys
@@ -36,6 +38,7 @@ class Config:
     dtype: torch.dtype = torch.bfloat16
     # In bfloat16 some near ties between experts fall differently, which moves the gradients.
     tolerance: float = 0.25
+    compiled: bool = False
 
 
 HOST_CONFIG = Config(
@@ -220,6 +223,9 @@ class Model(nn.Module):
 def measure(config: Config, ops: Plain, device: str) -> dict[str, Any]:
     torch.manual_seed(0)
     model = Model(config, ops, device)
+    if config.compiled:
+        for block in model.blocks:
+            block.compile(dynamic=False)
     tokens, labels = torch.randint(config.vocabulary, (2, config.batch, config.length)).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
     runtime = torch.get_device_module(device)
@@ -254,16 +260,23 @@ def check(ours: dict[str, Tensor], native: dict[str, Tensor], tolerance: float) 
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--compile", action="store_true")
+    compiled = parser.parse_args().compile
     device = peer.engine_device()
     on_gpu = device == "cuda"
     config = Config() if on_gpu else HOST_CONFIG
+    if compiled:  # PyTorch traces its grouped product only in bfloat16.
+        config = dataclasses.replace(
+            config, compiled=True, dtype=Config.dtype, tolerance=Config.tolerance
+        )
     native = peer.natively(measure, config, Plain(), device)
     ours = measure(config, Fused(), "npu")
     check(ours["samples"], native["samples"], config.tolerance)
 
     print(f"{config.layers} layers, {config.batch} x {config.length} tokens, {config.dtype}, AdamW")
     print(f"{'':24}{'ms a step':>10}{'speed':>8}{'peak GiB':>10}")
-    for name, result in (("native PyTorch, eager", native), ("npu, fused operators", ours)):
+    for name, result in (("native PyTorch", native), ("npu, fused operators", ours)):
         speed = native["seconds"] / result["seconds"]
         peak = f"{result['peak'] / 2**30:.1f}" if on_gpu else "-"
         print(f"{name:24}{1000 * result['seconds']:10.1f}{speed:7.2f}x{peak:>10}")
