@@ -56,9 +56,10 @@ int find_device(const Binding& binding, std::span<const c10::IValue> values) {
                        place.is_meta() ? c10::Device(c10::kCPU) : place, ". Move it with .npu()"});
     }
     if (device >= 0 && place.index() != device) {
-      refuse_argument(binding, ErrorCode::kParam,
-                      {"Expected all tensors to be on the same device, but ", slot.name, " is on ",
-                       place, " and others are on ", npu(device)});
+      refuse_argument(
+          binding, ErrorCode::kParam,
+          {"Expected all tensors to be on the same device, but found at least two devices, ",
+           npu(device), " and ", place, ", which ", slot.name, " is on"});
     }
     device = place.index();
   });
