@@ -76,6 +76,7 @@ ACL_API aclError aclrtEventElapsedTime(float* ms, aclrtEvent startEvent, aclrtEv
 
 // Allocations are aligned to 64 bytes. Freeing waits for pending work.
 ACL_API aclError aclrtMalloc(void** devPtr, size_t size, aclrtMemMallocPolicy policy);
+ACL_API aclError aclrtMallocAlign32(void** devPtr, size_t size, aclrtMemMallocPolicy policy);
 ACL_API aclError aclrtFree(void* devPtr);
 ACL_API aclError aclrtMallocHost(void** hostPtr, size_t size);
 ACL_API aclError aclrtFreeHost(void* hostPtr);

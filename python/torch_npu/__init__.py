@@ -24,6 +24,7 @@ from torch_npu._dtype_codes import DTYPE_CODES as _DTYPE_CODES
 from torch_npu._formats import Format, get_npu_format
 from torch_npu._formats import npu_format_cast as npu_format_cast
 from torch_npu._silent_check.checksum import matmul_checksum
+from torch_npu.npu.streams import _erase_stream as erase_stream
 from torch_npu.utils.hif8_tensor import _HiFloat8Tensor as HiFloat8Tensor
 
 globals().update(_DTYPE_CODES)
@@ -31,7 +32,7 @@ _activation.activate()
 _operators = _activation.operators()
 globals().update({name: op for name, op in _operators.items() if name not in globals()})
 
-__all__ = ["Format", "__version__", "get_npu_format", "npu", "utils", "version"]
+__all__ = ["Format", "__version__", "erase_stream", "get_npu_format", "npu", "utils", "version"]
 __all__ += ["HiFloat8Tensor", "distributed", "matmul_checksum", "multiprocessing", "optim"]
 __all__ += [name for name in _operators if not name.startswith("_")]
 

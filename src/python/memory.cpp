@@ -1,9 +1,14 @@
+#include <torch/csrc/utils/pybind.h>
+
 #include "python/bindings.h"
 #include "runtime/devices.h"
 #include "runtime/memory/device_memory.h"
 #include "runtime/stream_registry.h"
 #include "torch/device/allocator.h"
+#include "torch/device/custom_allocator.h"
 #include "torch/device/pinned_allocator.h"
+#include "torch/device/storage.h"
+#include "torch/device/streams.h"
 
 namespace anynpu::python {
 namespace {
@@ -77,6 +82,27 @@ void bind_memory(py::module_& module) {
              [](int device) { return DeviceMemory::of(device).config().expandable_segments; });
   module.def("_set_allocator_settings", [](const std::string& text) {
     backend::configure_allocator(AllocatorConfig::parse(text));
+  });
+
+  module.def("_oom_rejections",
+             [](int device) { return DeviceMemory::of(device).stats().rejections; });
+  module.def("_set_custom_allocator", [](uintptr_t allocate, uintptr_t free) {
+    backend::set_custom_allocator({allocate, free});
+  });
+  module.def("_exchange_thread_allocator", [](int device, uintptr_t allocate, uintptr_t free) {
+    const auto former = backend::exchange_thread_allocator(device, {allocate, free});
+    return std::pair(former.allocate, former.free);
+  });
+  module.def("_erase_stream", [](const at::Tensor& tensor, c10::Stream stream) {
+    backend::erase_stream(tensor.storage().data_ptr(), backend::runtime_stream(stream));
+  });
+  module.def("_take_memory_notes", [](bool from_now_on) {
+    py::list notes;
+    for (const backend::MemoryNote& note : backend::take_memory_notes(from_now_on)) {
+      notes.append(py::make_tuple(reinterpret_cast<uintptr_t>(note.address), note.allocated,
+                                  note.active, reinterpret_cast<uintptr_t>(note.stream)));
+    }
+    return notes;
   });
 
   module.def("_host_segments", &host_segments);

@@ -42,6 +42,9 @@ class Callbacks final : public trace::Observer {
   void stream_recorded(const trace::Block& block, Stream& stream) override {
     fire(kStreams, "npu_record_stream", number_of(block.address), number_of(&stream));
   }
+  void stream_erased(const trace::Block& block, Stream& stream) override {
+    fire(kStreams, "npu_erase_stream", number_of(block.address), number_of(&stream));
+  }
   void stream_created(Stream& stream) override {
     fire(kStreams, "npu_stream_creation", number_of(&stream));
   }

@@ -54,6 +54,7 @@ class ANYNPU_API Observer {
   virtual void allocated(const Block& /*block*/, Stream& /*stream*/) {}
   virtual void freed(const Block& /*block*/, const Stream* /*current*/) {}
   virtual void stream_recorded(const Block& /*block*/, Stream& /*stream*/) {}
+  virtual void stream_erased(const Block& /*block*/, Stream& /*stream*/) {}
 
   // A query that says "done" counts as a synchronisation.
   virtual void stream_created(Stream& /*stream*/) {}

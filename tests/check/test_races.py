@@ -190,6 +190,7 @@ def test_other_threads_are_seen(found):
         (lambda x, side: None, False),
         (lambda x, side: x.record_stream(torch.npu.Stream()), False),
         (lambda x, side: x[2:].record_stream(side), True),
+        (lambda x, side: (x.record_stream(side), torch_npu.erase_stream(x, side)), False),
         (lambda x, side: torch.npu.current_stream().wait_stream(side), True),
         (lambda x, side: side.synchronize(), True),
     ],

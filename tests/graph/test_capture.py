@@ -420,7 +420,7 @@ def test_a_mem_pool_keeps_its_memory_to_itself():
         assert torch.empty(size, dtype=torch.uint8, device="npu").data_ptr() == address
     del pool
     assert torch.npu.memory_reserved() < before + size
-    with pytest.raises(NotImplementedError, match="custom allocator"):
+    with pytest.raises(TypeError, match="NPUPluggableAllocator"):
         torch.npu.MemPool(object())
 
 

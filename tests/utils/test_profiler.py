@@ -6,6 +6,7 @@ import gzip
 import itertools
 import json
 import threading
+import time
 import warnings
 from decimal import Decimal
 
@@ -199,6 +200,50 @@ def test_memory(tmp_path):
     assert freed["Release Time(us)"] and not alive["Release Time(us)"]
     totals = [float(total) * 2**20 for total in out.column("memory_record", "Total Allocated(MB)")]
     assert totals == [before + 2**20 + 512, before, torch.npu.memory_allocated()]
+
+
+def test_memory_tables_name_the_stream_and_the_active_bytes(tmp_path):
+    stream = torch.npu.Stream()
+    with torch.npu.stream(stream):
+        out = profiled(tmp_path, lambda: torch.empty(2**20, device="npu"), profile_memory=True)
+    (block,) = out.table("operator_memory")
+    assert int(block["Stream Ptr"]) == stream.npu_stream
+    for row in out.table("memory_record"):
+        totals = [float(row[f"Total {kind}(MB)"]) for kind in ("Allocated", "Active")]
+        assert totals == sorted(totals)
+    assert float(block["Allocation Total Active(MB)"]) >= 4
+
+
+@pytest.mark.filterwarnings("ignore:The profiler option aic_metrics")
+def test_level_1_adds_columns_and_the_calls_of_the_host(tmp_path, x):
+    config = profiler._ExperimentalConfig(profiler_level=profiler.ProfilerLevel.Level1)
+    out = profiled(tmp_path / "1", lambda: [x + x, x * x, x + x], experimental_config=config)
+    kernels = out.table("kernel_details")
+    assert [(row["Task ID"], row["Stream ID"]) for row in kernels] == [(i, "0") for i in "012"]
+    assert kernels[0]["Output Formats"] == "N/A"
+    calls = {row["API Name"]: row for row in out.table("api_statistic")}
+    assert {name: row["Count"] for name, row in calls.items()} == {
+        "aten::add": "2",
+        "aten::mul": "1",
+    }
+    least, most, total = (float(calls["aten::add"][f"{key}(us)"]) for key in ("Min", "Max", "Time"))
+    assert least + most == pytest.approx(total)
+    assert float(calls["aten::add"]["Variance"]) == pytest.approx((most - least) ** 2 / 4, abs=1e-3)
+    assert not (profiled(tmp_path / "0", lambda: x + x).files / "api_statistic.csv").exists()
+
+
+def test_a_step_is_prepared_until_its_first_kernel(tmp_path, x):
+    handler, schedule = (
+        profiler.tensorboard_trace_handler(tmp_path),
+        profiler.schedule(0, 1, warmup=1),
+    )
+    with profiler.profile(schedule=schedule, on_trace_ready=handler) as prof:
+        for _ in range(2):
+            time.sleep(0.02)
+            x + x
+            prof.step()
+    (row,) = Output(tmp_path).table("step_trace_time")
+    assert float(row["Preparing"]) > 15_000 and float(row["Bubble"]) == 0
 
 
 def test_stacks_and_exports(tmp_path, x):

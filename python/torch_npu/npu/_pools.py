@@ -4,11 +4,11 @@ import contextlib
 import itertools
 import weakref
 from collections.abc import Iterator
-from typing import Any, NoReturn
 
 import torch
 
 from torch_npu import _C
+from torch_npu.npu._custom_allocator import Functions
 from torch_npu.npu._devices import Device, _existing_index
 from torch_npu.npu._state import _lazy_init
 from torch_npu.utils._error_code import ErrCode, pta_error
@@ -93,31 +93,16 @@ def _release_pool(device: int, handle: PoolHandle) -> None:
 _C._npu_releasePool = _release_pool
 
 
-def _refuse_custom_allocator() -> NoReturn:
-    raise NotImplementedError(
-        "A custom allocator hands out Ascend's memory, and anynpu has none"
-        + pta_error(ErrCode.NOT_SUPPORT)
-    )
-
-
-class NPUPluggableAllocator:
-    """Needs Ascend hardware: raises NotImplementedError."""
-
-    def __init__(self, path_to_so_file: str, alloc_fn_name: str, free_fn_name: str) -> None:
-        _refuse_custom_allocator()
-
-
-def change_current_allocator(allocator: NPUPluggableAllocator) -> NoReturn:
-    """Needs Ascend hardware: raises NotImplementedError."""
-    _refuse_custom_allocator()
-
-
 class MemPool:
     """Memory that only its own allocations reuse, and that stays reserved while the pool lives."""
 
-    def __init__(self, allocator: Any = None) -> None:
-        if allocator is not None:
-            _refuse_custom_allocator()
+    def __init__(self, allocator: Functions | None = None) -> None:
+        if not isinstance(allocator, Functions | None):
+            raise TypeError(
+                f"allocator must come from NPUPluggableAllocator.allocator(), got {allocator!r}"
+                + pta_error(ErrCode.TYPE)
+            )
+        self.allocator = allocator
         _lazy_init()
         self._id = graph_pool_handle()
         self._pools: dict[int, Pool] = {}
@@ -146,7 +131,7 @@ def use_mem_pool(pool: MemPool, device: Device = None) -> Iterator[None]:
     block = on_device.in_use()
     on_device.users.add(block)
     try:
-        with block:
+        with block, (pool.allocator or Functions(0, 0)).in_use(index):
             yield
     finally:
         on_device.users.discard(block)

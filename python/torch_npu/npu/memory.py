@@ -11,6 +11,7 @@ import torch
 
 from torch_npu import _C
 from torch_npu.npu import streams
+from torch_npu.npu._custom_allocator import NPUPluggableAllocator, change_current_allocator
 from torch_npu.npu._devices import Device, _existing_index
 from torch_npu.npu._memory_reports import (
     _dump_snapshot,  # noqa: F401
@@ -18,12 +19,7 @@ from torch_npu.npu._memory_reports import (
     _record_memory_history,  # noqa: F401
     _snapshot,
 )
-from torch_npu.npu._pools import (
-    MemPool,
-    NPUPluggableAllocator,
-    change_current_allocator,
-    use_mem_pool,
-)
+from torch_npu.npu._pools import MemPool, use_mem_pool
 from torch_npu.npu._state import _lazy_init, is_initialized
 from torch_npu.utils._error_code import ErrCode, pta_error
 
@@ -82,11 +78,9 @@ def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
     """Empty until the device is initialised."""
     if not is_initialized():
         return {}
-    # A request is only ever refused by running out of memory.
-    return {
-        **torch._C._accelerator_getDeviceStats(_existing_index(device)),
-        "num_oom_rejections": 0,
-    }
+    index = _existing_index(device)
+    stats = torch._C._accelerator_getDeviceStats(index)
+    return {**stats, "num_oom_rejections": _C._oom_rejections(index)}
 
 
 def memory_stats(device: Device = None) -> dict[str, int]:
@@ -220,3 +214,4 @@ def host_empty_cache() -> None:
 
 
 _C._npu_hostEmptyCache = host_empty_cache
+_C._npu_npuCachingAllocator_set_allocator_settings = _set_allocator_settings

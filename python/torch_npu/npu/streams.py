@@ -209,6 +209,20 @@ def stream(stream: torch.Stream | None) -> StreamContext:
     return StreamContext(stream)
 
 
+def _erase_stream(tensor: torch.Tensor, stream: Stream) -> None:
+    """Takes back `tensor.record_stream(stream)`. Wait for that stream's use of the tensor first."""
+    for name, value, kind in (("tensor", tensor, torch.Tensor), ("stream", stream, torch.Stream)):
+        if not isinstance(value, kind):
+            raise TypeError(
+                f"{name} should be {kind.__name__}, got {type(value)}" + pta_error(ErrCode.TYPE)
+            )
+    if tensor.device.type != "npu":
+        raise RuntimeError(
+            f"tensor must be on the npu device, got {tensor.device}" + pta_error(ErrCode.PARAM)
+        )
+    _C._erase_stream(tensor, stream)
+
+
 def utilization(device: Device = None) -> int:
     """100 while the device's current stream has work pending, else 0."""
     return 0 if current_stream(_existing_index(device)).query() else 100

@@ -1,5 +1,6 @@
 """Turns what PyTorch's profiler saw into a Recording, without the engine's calls on twins."""
 
+import collections
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -38,6 +39,17 @@ def fill(recording: Recording, results: Any, spans: Sequence[Span], all_frames: 
         kernels = _host_kernels(recording.calls, places, spans)
     recording.kernels = sorted(kernels, key=lambda kernel: kernel.start)
     recording.memory.sort(key=lambda change: change.time)
+
+
+def add_notes(recording: Recording, notes: Sequence[tuple[int, int, int, int]]) -> None:
+    """Joins the changes of memory with the MemoryNotes of src/torch/device/storage.h."""
+    waiting = collections.defaultdict(list)
+    for address, allocated, active, stream in reversed(notes):
+        waiting[address, allocated].append((active, stream))
+    for index, change in enumerate(recording.memory):
+        if found := waiting[change.address, change.allocated]:
+            active, stream = found.pop()
+            recording.memory[index] = change._replace(active=active, stream=stream)
 
 
 def _read_tree(

@@ -47,6 +47,8 @@ class MemoryChange(NamedTuple):
     allocated: int
     reserved: int
     call: int | None
+    active: int | None = None
+    stream: int | None = None  # The current aclrtStream.
 
 
 class Mark(NamedTuple):
@@ -68,6 +70,7 @@ class Recording:
     shows_host: bool
     shows_device: bool
     shows_memory: bool
+    shows_details: bool = False  # From Level1 on.
     calls: list[Call] = dataclasses.field(default_factory=list)
     kernels: list[Kernel] = dataclasses.field(default_factory=list)
     memory: list[MemoryChange] = dataclasses.field(default_factory=list)

@@ -78,6 +78,7 @@ class _Cycle:
                 _synchronize()
             except RuntimeError as error:
                 self._earlier_error = error
+        _C._take_memory_notes(self._options.profile_memory)
         self.pytorch._start_trace()
         self._root.__enter__()
         self.started = True
@@ -101,6 +102,7 @@ class _Cycle:
             _exclusive.release()
             self._root.__exit__(None, None, None)
             self.pytorch.__exit__(None, None, None)
+            notes = _C._take_memory_notes(False)
 
         recording = Recording(
             pid=os.getpid(),
@@ -109,9 +111,11 @@ class _Cycle:
             shows_host=self._options.host,
             shows_device=self._kernels,
             shows_memory=self._options.profile_memory,
+            shows_details=self._kernels and self._config._profiler_level != ProfilerLevel.Level0,
             marks=[Mark(*mark) for done in ranges for mark in done.marks()] + self._collections,
         )
         _kineto.fill(recording, self.pytorch.kineto_results, spans, self._options.with_stack)
+        _kineto.add_notes(recording, notes)
         if not self._kernels:
             recording.kernels = []
         return recording

@@ -29,6 +29,8 @@ def print_check_msg(msg: str) -> None:
 def _fire(kind: str, *arguments: int | str) -> None:
     if kind == "npu_record_stream":
         _recorded_streams.setdefault(int(arguments[0]), set()).add(int(arguments[1]))
+    elif kind == "npu_erase_stream":
+        _recorded_streams.get(int(arguments[0]), set()).discard(int(arguments[1]))
     for callback, name in _callbacks.get(kind, ()):
         try:
             callback(*arguments)
@@ -67,6 +69,6 @@ register_callback_for_npu_device_synchronization = _registrar("npu_device_synchr
 # The storage's address.
 register_callback_for_npu_memory_allocation = _registrar("npu_memory_allocation")
 register_callback_for_npu_memory_deallocation = _registrar("npu_memory_deallocation")
-# The storage's address and the stream. A recorded stream is erased once the memory is freed.
+# The storage's address and the stream. A recorded stream is erased at the latest when it is freed.
 register_callback_for_npu_record_stream = _registrar("npu_record_stream")
 register_callback_for_npu_erase_stream = _registrar("npu_erase_stream")

@@ -52,6 +52,10 @@ aclError aclrtMalloc(void** devPtr, size_t size, aclrtMemMallocPolicy /*policy*/
   return guard(__func__, [&] { store("devPtr", devPtr, allocate, Place::kDevice, size); });
 }
 
+aclError aclrtMallocAlign32(void** devPtr, size_t size, aclrtMemMallocPolicy /*policy*/) {
+  return guard(__func__, [&] { store("devPtr", devPtr, allocate, Place::kDevice, size); });
+}
+
 aclError aclrtFree(void* devPtr) {
   return guard(__func__, [&] { deallocate(Place::kDevice, not_null("devPtr", devPtr)); });
 }

@@ -13,8 +13,8 @@ namespace {
 constexpr size_t kBlockAlignment = 512;
 
 constexpr auto kHardwareFlags = std::to_array<std::string_view>(
-    {"multi_stream_lazy_reclaim", "release_lock_on_npumalloc", "throw_on_npumalloc_oom",
-     "pin_memory_expandable_segments", "pinned_mem_register", "pinned_use_background_threads"});
+    {"multi_stream_lazy_reclaim", "release_lock_on_npumalloc", "pin_memory_expandable_segments",
+     "pinned_mem_register", "pinned_use_background_threads"});
 constexpr auto kHardwareSizes = std::to_array<std::string_view>(
     {"segment_size_mb", "base_addr_aligned_kb", "pinned_reserve_segment_size_mb",
      "pinned_max_round_threshold_mb", "pinned_max_cached_size_mb"});
@@ -97,6 +97,8 @@ void apply(const Entry& entry, AllocatorConfig& config) {
   const std::string_view key = entry.key;
   if (key == "expandable_segments") {
     config.expandable_segments = entry.flag();
+  } else if (key == "throw_on_npumalloc_oom") {
+    config.counts_rejections = entry.flag();
   } else if (key == "max_split_size_mb") {
     config.max_split_bytes = entry.number(20) << 20;
   } else if (key == "max_non_split_rounding_mb") {

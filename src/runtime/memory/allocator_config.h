@@ -22,6 +22,7 @@ struct ANYNPU_API AllocatorConfig {
   double garbage_collection_threshold = 0;
   double memory_fraction = 1;
   bool expandable_segments = false;
+  bool counts_rejections = false;  // Of requests beyond `memory_fraction`, which always throw.
   // Sizes below a key are rounded up to that many steps between two powers of two.
   std::map<size_t, int64_t> roundup_divisions;
 

@@ -162,6 +162,7 @@ void DeviceMemory::fail_out_of_memory(const std::string& request) {
   {
     const std::scoped_lock lock(mutex_);
     ++stats_.failures;
+    if (config_.counts_rejections && fraction_ < 1) ++stats_.rejections;
     allocated = stats_.allocated.total_bytes();
   }
   // A failure that is only this machine's, or the user's own limit, says nothing about the chip.
@@ -202,7 +203,9 @@ void DeviceMemory::reset(void (Counter::*reset_counter)()) {
                        &cache.active, &cache.inactive_split, &cache.oversize}) {
     usage->reset(reset_counter);
   }
-  if (reset_counter == &Counter::reset_accumulated) stats_.retries = stats_.failures = 0;
+  if (reset_counter == &Counter::reset_accumulated) {
+    stats_.retries = stats_.failures = stats_.rejections = 0;
+  }
 }
 
 std::vector<BlockCache::SegmentInfo> DeviceMemory::segments() {

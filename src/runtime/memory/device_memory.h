@@ -30,6 +30,7 @@ class ANYNPU_API DeviceMemory {
     BlockCache::Stats cache;
     int64_t retries = 0;
     int64_t failures = 0;
+    int64_t rejections = 0;
   };
 
   struct Charge {

@@ -218,6 +218,12 @@ void Sanitizer::stream_recorded(const trace::Block& block, Stream& stream) {
   });
 }
 
+void Sanitizer::stream_erased(const trace::Block& block, Stream& stream) {
+  update([&] {
+    if (Buffer* buffer = find(block)) std::erase(buffer->recorded, state_.order.lane_of(stream));
+  });
+}
+
 void Sanitizer::stream_synchronized(Stream& stream) {
   update([&] { state_.order.synchronize_lane(state_.order.lane_of(stream)); });
 }

@@ -39,6 +39,7 @@ class ANYNPU_API Sanitizer final : public trace::Observer {
   void allocated(const trace::Block& block, Stream& stream) override;
   void freed(const trace::Block& block, const Stream* current) override;
   void stream_recorded(const trace::Block& block, Stream& stream) override;
+  void stream_erased(const trace::Block& block, Stream& stream) override;
   void stream_synchronized(Stream& stream) override;
   void device_synchronized(int device) override;
   void event_recorded(const void* event, Stream& stream) override;

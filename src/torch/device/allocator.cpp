@@ -12,6 +12,7 @@
 #include "runtime/memory/device_memory.h"
 #include "runtime/memory/shared_blocks.h"
 #include "runtime/stream_registry.h"
+#include "torch/device/custom_allocator.h"
 #include "torch/device/engine_scope.h"
 #include "torch/device/graph_capture.h"
 #include "torch/device/host_pool.h"
@@ -84,6 +85,7 @@ class NpuAllocator final : public c10::DeviceAllocator {
     if (!is_initialized() || is_forked_child()) return;
     if (on_cuda()) {
       if (cuda_allocator().initialized()) cuda_allocator().emptyCache(pool);
+      free_custom_blocks();
       return;
     }
     collect_shared_blocks();
@@ -91,6 +93,7 @@ class NpuAllocator final : public c10::DeviceAllocator {
       drain_device(memory->device());
       memory->release_cached();
     }
+    free_custom_blocks();
   }
 
   void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
@@ -145,12 +148,15 @@ c10::DeviceAllocator& npu_allocator() {
 c10::DataPtr allocate_on(int device, size_t bytes) {
   at::globalContext().lazyInitDevice(c10::kPrivateUse1);
   Stream& stream = peek_current_stream(device);
+  c10::DataPtr data = allocate_custom(bytes, stream);
   const StreamScope scope(stream);
   c10::Allocator* source = c10::GetAllocator(on_cuda() ? c10::kCUDA : c10::kCPU);
   const GraphCapture* graph = on_cuda() ? nullptr : graph_capture_of(stream);
   try {
-    c10::DataPtr data = graph != nullptr ? graph->host_pool()->allocate_captured(bytes, stream)
-                                         : source->allocate(bytes);
+    if (!data) {
+      data = graph != nullptr ? graph->host_pool()->allocate_captured(bytes, stream)
+                              : source->allocate(bytes);
+    }
     return own_twin(c10::Storage(c10::Storage::use_byte_size_t(), bytes, std::move(data), source,
                                  /*resizable=*/true),
                     device);

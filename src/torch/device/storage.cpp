@@ -6,6 +6,8 @@
 #include <atomic>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <utility>
 
 #include "runtime/capture.h"
 #include "runtime/devices.h"
@@ -26,6 +28,7 @@ struct StreamList {
   const StreamList* next;
 };
 std::atomic<const StreamList*> g_retaining_streams{nullptr};
+std::mutex g_recorded_streams_mutex;
 
 trace::Block traced_block(const Allocation& allocation) {
   return {.owner = &allocation,
@@ -38,13 +41,22 @@ bool is_traced(const Allocation& allocation) {
   return trace::observed() && allocation.charge.requested > 0 && !is_forked_child();
 }
 
+Guarded<std::optional<std::vector<MemoryNote>>>& memory_notes() {
+  static auto* const notes = new Guarded<std::optional<std::vector<MemoryNote>>>;
+  return *notes;
+}
+
 // Tells PyTorch's profiler, if it follows memory. `bytes` is negative for a release.
 void report_memory(int device, const void* address, int64_t bytes) {
   if (bytes == 0 || !c10::memoryProfilingEnabled()) return;
   const auto stats = npu_allocator().getDeviceStats(npu(device).index());
-  c10::reportMemoryUsageToProfiler(const_cast<void*>(address), bytes,
-                                   stats.allocated_bytes[0].current,
+  const int64_t allocated = stats.allocated_bytes[0].current;
+  c10::reportMemoryUsageToProfiler(const_cast<void*>(address), bytes, allocated,
                                    stats.reserved_bytes[0].current, npu(device));
+  const MemoryNote note{address, allocated, std::max(allocated, stats.active_bytes[0].current),
+                        &peek_current_stream(device)};
+  const std::scoped_lock lock(memory_notes().mutex);
+  if (memory_notes().value) memory_notes().value->push_back(note);
 }
 
 void release(void* context) {
@@ -150,10 +162,19 @@ void record_stream(const c10::DataPtr& data, Stream& stream) {
         ->recordDataPtrOnStream(allocation->twin.data_ptr(), as_cuda_stream(stream));
     return;
   }
-  static std::mutex mutex;
-  const std::scoped_lock lock(mutex);
+  const std::scoped_lock lock(g_recorded_streams_mutex);
   auto& streams = allocation->recorded_streams;
   if (std::ranges::find(streams, &stream) == streams.end()) streams.push_back(&stream);
+}
+
+void erase_stream(const c10::DataPtr& data, Stream& stream) {
+  Allocation* allocation = allocation_of(data);
+  if (allocation == nullptr || data.get() == nullptr) return;
+  if (allocation->whole) return erase_stream(allocation->whole.data_ptr(), stream);
+  trace::notify(&trace::Observer::stream_erased, traced_block(*allocation), stream);
+  const std::scoped_lock lock(g_recorded_streams_mutex);
+  auto& streams = allocation->recorded_streams;
+  streams.erase(std::remove(streams.begin(), streams.end(), &stream), streams.end());
 }
 
 void retain_for_stream(c10::Storage twin, Stream& stream) {
@@ -171,6 +192,13 @@ void retain_freed_bytes_for(Stream& stream) {
   auto* added = new StreamList{&stream, head};
   while (!g_retaining_streams.compare_exchange_weak(added->next, added)) {
   }
+}
+
+std::vector<MemoryNote> take_memory_notes(bool from_now_on) {
+  const std::scoped_lock lock(memory_notes().mutex);
+  auto notes = std::exchange(memory_notes().value, std::nullopt);
+  if (from_now_on) memory_notes().value.emplace();
+  return std::move(notes).value_or(std::vector<MemoryNote>());
 }
 
 }  // namespace anynpu::backend

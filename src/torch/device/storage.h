@@ -60,6 +60,8 @@ void resize_storage(const c10::Storage& storage, size_t bytes);
 
 // Keeps the bytes from reuse, once they are freed, until the stream's work at that time is done.
 void record_stream(const c10::DataPtr& data, Stream& stream);
+// Takes that back. CUDA's allocator cannot, and still waits.
+ANYNPU_API void erase_stream(const c10::DataPtr& data, Stream& stream);
 
 // The same for the work launched so far. Needed on the host only: CUDA's allocator reuses a block
 // in stream order.
@@ -68,5 +70,15 @@ void retain_for_stream(c10::Storage twin, Stream& stream);
 // From now on, does that for all storages that are freed. Extensions launch work on this stream
 // with bare pointers, and count on reuse in stream order.
 ANYNPU_API void retain_freed_bytes_for(Stream& stream);
+
+// What PyTorch's profiler has no place for, about each allocation or release that it is told of.
+struct MemoryNote {
+  const void* address;
+  int64_t allocated;
+  int64_t active;
+  const Stream* stream;  // The current one.
+};
+// Starts or stops taking notes, and returns those so far.
+ANYNPU_API std::vector<MemoryNote> take_memory_notes(bool from_now_on);
 
 }  // namespace anynpu::backend
