@@ -91,10 +91,9 @@ def test_flex_attention(compiled):
             assert causal(x.npu()).dtype == torch.float16
 
 
-# PyTorch defines no result for the first two. The others are faults of the probe's arguments.
+# Faults of the probe's arguments: Ascend, too, refuses an integer division in addcdiv.
 UNDEFINED = {
     ("addcdiv", "int64"),
-    ("l1_loss", "int64"),
     ("hardtanh", "uint8"),
     ("convolution", "complex64"),
 }
@@ -179,3 +178,57 @@ def test_a_librarys_cpu_operator_gets_float32_under_autocast(request):
         kept, doubled = torch.ops.anynpu_vision.nms(torch.tensor([[2], [1]]).half().npu())
     assert kept.tolist() == [1, 0]
     assert_close(doubled.cpu(), torch.tensor([[4], [2]]).half())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.int32])
+def test_add_relu(dtype):
+    x, y = (torch.randn(2, 5) * 4).to(dtype)
+    out = torch.empty(0, dtype=dtype, device="npu")
+    torch._add_relu(x.npu(), y.npu(), alpha=2, out=out)
+    for add_relu in torch._add_relu, torch._add_relu_, lambda *_, alpha: out:
+        assert_close(add_relu(x.npu(), y.npu(), alpha=2).cpu(), (x + 2 * y).relu())
+
+
+def test_kernels_that_only_accelerators_have():
+    x, weight, bias = torch.randn(2, 2, 4, 4), torch.randn(4, 1, 3, 3), torch.randn(4)
+    arguments = x.npu(), weight.npu(), [3, 3], bias.npu(), [1, 1], [1, 1], [1, 1]
+    depthwise, out = torch.ops.aten._conv_depthwise2d, torch.empty(0, device="npu")
+    for result in depthwise(*arguments), depthwise.out(*arguments, out=out):
+        assert_close(result.cpu(), F.conv2d(x, weight, bias, padding=1, groups=2))
+
+    mask = (x > 0).byte()
+    assert_close(torch._masked_scale(x.npu(), mask.npu(), 2.0).cpu(), x.relu() * 2)
+
+    mean, invstd = torch.ones(2, device="npu"), torch.full((2,), 0.5, device="npu")
+    out = torch.empty_like(x, device="npu")
+    torch.batch_norm_elemt(x.npu(), None, None, mean, invstd, 1e-5, out=out)
+    assert_close(out.cpu(), (x - 1) / 2)
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+def test_recurrent_layers_take_mixed_dtypes(kind):
+    def run(x):
+        state = x.new_zeros(1, 2, 3)
+        call, state = (torch.lstm, [state] * 2) if kind is torch.nn.LSTM else (torch.gru, state)
+        on_device = [weight.to(x.device) for weight in weights]
+        return call(x, state, on_device, True, 1, 0.0, True, False, False)[0]
+
+    weights, x = list(kind(4, 3).parameters()), torch.randn(5, 2, 4).half()
+    expected = [one.half() for one in with_gradient(run, x.float())]
+    assert_close(with_gradient(run, x.npu()), expected, rtol=0, atol=2e-3)
+
+
+@pytest.mark.filterwarnings("ignore:.*support list")
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("loss", [F.binary_cross_entropy_with_logits, F.soft_margin_loss])
+def test_16_bit_losses_round_once(loss, dtype):
+    x, target = (torch.rand(256) * 12).to(dtype), torch.ones(256, dtype=dtype)
+    actual = loss(-x.npu(), target.npu(), reduction="none")
+    expected = loss(-x.npu().float(), target.npu().float(), reduction="none").to(dtype)
+    assert_close(actual, expected, rtol=0, atol=0)
+
+
+def test_integer_l1_loss():
+    x, target = torch.tensor([1, 9, 3]).npu(), torch.tensor([2, 2, 2]).npu()
+    assert_close(F.l1_loss(x, target).cpu(), torch.tensor(3))
+    assert F.l1_loss(x + 2**60, target, reduction="sum").item() == 3 * 2**60 + 7

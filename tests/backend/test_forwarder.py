@@ -350,11 +350,6 @@ def test_an_operator_with_only_a_cpu_kernel_falls_back(monkeypatch):
             torch.ops.third_party.triple(x)
 
 
-def test_quantized_tensors_are_refused():
-    with pytest.raises(RuntimeError, match="no quantized"):
-        torch.quantize_per_tensor(torch.ones(2, device="npu"), 0.1, 0, torch.qint8)
-
-
 def test_cpu_work_is_not_counted_or_changed():
     run_python("""
         x = torch.randn(4, 8, 16, 16, requires_grad=True)

@@ -1,6 +1,7 @@
 """The comparisons behind TestCase. A result of None means equal; a string says how they differ."""
 
 import dataclasses
+import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -40,24 +41,33 @@ def statistically(x: Any, y: Any, prec: float, prec16: float, cast: bool) -> str
         return f"dtypes differ: {x.dtype} and {y.dtype}"
     if x.is_complex():
         return "complex values cannot be compared"
-    if torch.equal(x, y):  # Whole KV caches are compared, and would not fit in memory once widened.
-        return None
-    dtype, x, y = x.dtype, _widened(x), _widened(y)
-    if not torch.equal(x.isnan(), y.isnan()):
-        return "NaNs are in different places"
+    return None if torch.equal(x, y) else _count_misses(x, y, prec, prec16)
 
-    same = (x == y) | x.isnan()
-    distance = (x - y).abs().masked_fill(same, 0)
-    if dtype == torch.bool:
-        passes = bool(same.all())
-    elif dtype == torch.bfloat16:
-        passes = torch.allclose(x, y, rtol=prec16, atol=prec16, equal_nan=True)
-    else:
-        tolerance, tiny = (prec16, 6e-8) if dtype == torch.float16 else (prec, 1e-9)
-        relative = (distance / (torch.maximum(x.abs(), y.abs()) + tiny)).masked_fill(same, 0)
-        misses = min(int((~(error <= tolerance)).sum()) for error in (distance, relative))
-        passes = misses <= tolerance * x.numel()
-    return None if passes else f"values differ by up to {distance.max().item():.3g}"
+
+def _pieces(x: torch.Tensor, y: torch.Tensor) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
+    """The wide copies of a whole tensor would take several times its memory."""
+    return zip(*(tensor.reshape(-1).split(1 << 16) for tensor in (x, y)), strict=True)
+
+
+def _count_misses(x: torch.Tensor, y: torch.Tensor, prec: float, prec16: float) -> str | None:
+    tolerance, tiny = (prec16, 6e-8) if x.dtype == torch.float16 else (prec, 1e-9)
+    absolute_misses, relative_misses, largest, close = 0, 0, 0.0, True
+    for piece in _pieces(x, y):
+        a, b = map(_widened, piece)
+        if not torch.equal(a.isnan(), b.isnan()):
+            return "NaNs are in different places"
+        distance = (a - b).abs_().nan_to_num_(0, math.inf)
+        relative = distance / torch.maximum(a.abs(), b.abs()).add_(tiny)
+        absolute_misses += int((distance > tolerance).count_nonzero())
+        relative_misses += int(((distance > 0) & ~(relative <= tolerance)).count_nonzero())
+        largest = max(largest, distance.max().item())
+        if x.dtype == torch.bfloat16:
+            close &= torch.allclose(a, b, rtol=prec16, atol=prec16, equal_nan=True)
+    if x.dtype == torch.bool:
+        close = False
+    elif x.dtype != torch.bfloat16:
+        close = min(absolute_misses, relative_misses) <= tolerance * x.numel()
+    return None if close else f"values differ by up to {largest:.3g}"
 
 
 @dataclasses.dataclass
@@ -91,9 +101,7 @@ class Absolute:
             return f"shapes differ: {tuple(x.shape)} and {tuple(y.shape)}"
         if both_tensors and x.dtype not in (torch.float16, torch.bfloat16):
             y = y.to(x.dtype)
-        # In pieces, as the wide copies of a large tensor would take several times its memory.
-        pieces = (tensor.reshape(-1).split(1 << 22) for tensor in (x, y))
-        return _first(map(self._of_values, *pieces))
+        return _first(self._of_values(*piece) for piece in _pieces(x, y))
 
     def _of_values(self, x: torch.Tensor, y: torch.Tensor) -> str | None:
         if x.dtype == y.dtype == torch.float32 and torch.equal(x, y) and x.sum().isfinite():

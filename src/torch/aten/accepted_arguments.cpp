@@ -1,7 +1,13 @@
 // Arguments that Ascend's kernels take and PyTorch's refuse.
 
+#include <ATen/autocast_mode.h>
+#include <ATen/ops/add.h>
+
 #include "runtime/devices.h"
+#include "torch/aten/host_kernels.h"
 #include "torch/aten/wrappers.h"
+#include "torch/forward/operator_rules.h"
+#include "torch/forward/values.h"
 
 namespace anynpu::backend {
 namespace {
@@ -45,6 +51,45 @@ void softmax_gradient_to_half(const c10::OperatorHandle& op, torch::jit::Stack& 
   stack.back() = stack.back().toTensor().to(wanted);
 }
 
+// Input, state and weights may differ in their floating dtypes. The results have the input's.
+void with_mixed_floats(const c10::OperatorHandle& op, torch::jit::Stack& stack, StockCall call) {
+  const std::span<c10::IValue> arguments = std::span(stack).last(op.schema().arguments().size());
+  const c10::ScalarType given = arguments.front().toTensor().scalar_type();
+  DTypeSet dtypes = 0;
+  for (const c10::IValue& value : arguments) {
+    for_each_tensor(value, [&](const at::Tensor& one) {
+      if (one.is_floating_point()) dtypes |= dtype_bit(one.scalar_type());
+    });
+  }
+  if (dtypes == dtype_bit(given) || !c10::isFloatingType(given) ||
+      (dtypes & dtype_bit(at::kDouble)) != 0 ||
+      at::autocast::is_autocast_enabled(c10::kPrivateUse1)) {
+    return call();
+  }
+  const auto cast_all = [](std::span<c10::IValue> values, c10::ScalarType dtype) {
+    for (c10::IValue& value : values) {
+      map_tensors(value, [dtype](const at::Tensor& one) {
+        return one.is_floating_point() ? one.to(dtype) : one;
+      });
+    }
+  };
+  cast_all(arguments, at::kFloat);
+  call();
+  cast_all(results_on(op, stack), given);
+}
+
+// PyTorch has this for the CPU only, and not in 16 bits.
+at::Tensor add_relu(const at::Tensor& self, const at::Tensor& other, const at::Scalar& alpha) {
+  return self.add(other, alpha).relu_();
+}
+at::Tensor& add_relu_out(const at::Tensor& self, const at::Tensor& other, const at::Scalar& alpha,
+                         at::Tensor& out) {
+  return at::add_out(out, self, other, alpha).relu_();
+}
+at::Tensor& add_relu_in_place(at::Tensor& self, const at::Tensor& other, const at::Scalar& alpha) {
+  return self.add_(other, alpha).relu_();
+}
+
 }  // namespace
 
 void register_accepted_arguments(torch::Library& aten) {
@@ -60,6 +105,14 @@ void register_accepted_arguments(torch::Library& aten) {
                   &softmax_to_float);
   wrap_forwarders(aten, {"_softmax_backward_data", "_log_softmax_backward_data"},
                   &softmax_gradient_to_half);
+  for (const c10::DispatchKey key :
+       {c10::DispatchKey::PrivateUse1, c10::DispatchKey::AutogradPrivateUse1}) {
+    wrap_stock_kernels(aten, {"lstm.input", "lstm.data", "gru.input"}, key,
+                       c10::DispatchKey::CompositeImplicitAutograd, &with_mixed_floats);
+  }
+  register_on_npu(aten, "_add_relu.Tensor", &add_relu);
+  register_on_npu(aten, "_add_relu.out", &add_relu_out);
+  register_on_npu(aten, "_add_relu_.Tensor", &add_relu_in_place);
 }
 
 }  // namespace anynpu::backend

@@ -16,6 +16,7 @@
 #include "torch/device/storage.h"
 #include "torch/device/streams.h"
 #include "torch/forward/aliases.h"
+#include "torch/forward/dimension_names.h"
 #include "torch/forward/operator_rules.h"
 #include "torch/forward/results.h"
 #include "torch/forward/saturation.h"
@@ -157,6 +158,7 @@ void copy_on(Stream& stream, const at::Tensor& dst, const at::Tensor& src, bool 
 at::Tensor& copy_(at::Tensor& dst, const at::Tensor& src, bool non_blocking) {
   if (dst.is_same(src)) return dst;
   check_copy(dst, src);
+  name_as_copy_of(dst, src);
   if (dst.numel() == 0) return dst;
   if (src._is_zerotensor()) return dst.zero_();
 

@@ -50,6 +50,11 @@ Tensor normalize(const Tensor& input, const MaybeTensor& weight, const MaybeTens
   return out.to(input.options());
 }
 
+Tensor& normalize_out(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias,
+                      const Tensor& mean, const Tensor& invstd, double eps, Tensor& out) {
+  return write_out("batch_norm_elemt", out, normalize(input, weight, bias, mean, invstd, eps));
+}
+
 // mean and invstd have a row for each rank.
 std::tuple<Tensor, Tensor> gather_stats_with_counts(const Tensor& /*input*/, const Tensor& mean,
                                                     const Tensor& invstd,
@@ -107,6 +112,7 @@ Tensor backward_element(const Tensor& grad, const Tensor& input, const Tensor& m
 void register_host_batch_norm(torch::Library& aten) {
   register_on_npu(aten, "batch_norm_stats", &stats);
   register_on_npu(aten, "batch_norm_elemt", &normalize);
+  register_on_npu(aten, "batch_norm_elemt.out", &normalize_out);
   register_on_npu(aten, "batch_norm_gather_stats", &gather_stats);
   register_on_npu(aten, "batch_norm_gather_stats_with_counts", &gather_stats_with_counts);
   register_on_npu(aten, "batch_norm_backward_reduce", &backward_reduce);

@@ -1,7 +1,5 @@
 // Matrix products with an `out_dtype`: 16-bit factors, and the float32 sums without rounding.
 
-#include <ATen/native/Resize.h>
-
 #include "runtime/error.h"
 #include "torch/aten/host_kernels.h"
 
@@ -62,14 +60,7 @@ void register_product(torch::Library& aten, const std::string& name,
   register_on_npu(aten, (name + ".dtype").c_str(), product);
   register_on_npu(aten, (name + ".dtype_out").c_str(),
                   [name, product](Arguments... arguments, Tensor& out) -> Tensor& {
-                    const Tensor result = product(arguments...);
-                    if (out.dtype() != result.dtype() || out.device() != result.device()) {
-                      fail(ErrorCode::kType, name, ": out must be a ", result.dtype(),
-                           " tensor on ", result.device(), ", got ", out.dtype(), " on ",
-                           out.device());
-                    }
-                    at::native::resize_output(out, result.sizes());
-                    return out.copy_(result);
+                    return write_out(name, out, product(arguments...));
                   });
 }
 

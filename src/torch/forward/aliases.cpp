@@ -7,6 +7,7 @@
 #include "torch/device/engine_scope.h"
 #include "torch/device/storage.h"
 #include "torch/device/streams.h"
+#include "torch/forward/dimension_names.h"
 #include "torch/forward/twins.h"
 
 namespace anynpu::backend {
@@ -91,7 +92,8 @@ struct SparesOwner {
 
 at::Tensor borrow_alias(const c10::Storage& twin, const at::Tensor& tensor) {
   const c10::TensorImpl& wanted = *tensor.unsafeGetTensorImpl();
-  if (wanted.key_set().has_any(kLazyKeys) || wanted.has_symbolic_sizes_strides()) {
+  if (wanted.key_set().has_any(kLazyKeys) || wanted.has_symbolic_sizes_strides() ||
+      has_names(tensor)) {
     return view_over(twin, tensor);
   }
   Alias* spare = t_spares.pop();
@@ -105,7 +107,7 @@ void return_alias(at::Tensor alias) noexcept {
   const c10::TensorImpl& impl = *alias.unsafeGetTensorImpl();
   Spares& spares = t_spares;
   if (typeid(impl) != typeid(Alias) || spares.room == 0 || !is_unseen(alias) ||
-      impl.key_set().has_any(kLazyKeys)) {
+      impl.key_set().has_any(kLazyKeys) || has_names(alias)) {
     return;
   }
   auto* spare = static_cast<Alias*>(alias.unsafeReleaseTensorImpl());

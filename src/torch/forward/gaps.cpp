@@ -1,5 +1,6 @@
 #include "torch/forward/gaps.h"
 
+#include <ATen/core/Reduction.h>
 #include <ATen/native/Resize.h>
 
 #include <algorithm>
@@ -21,7 +22,8 @@ struct Gap {
   DTypeSet on_host = 0;
   DTypeSet on_cuda = 0;
   c10::ScalarType wide = at::kFloat;
-  // For a kernel that exists, and is slow on a CPU without arithmetic in that dtype.
+  // For a kernel that exists: which calls it refuses, or is slow in on a CPU without arithmetic in
+  // that dtype.
   bool (*pays)(Arguments) = nullptr;
   // Where no wider dtype is exact: gives the result in int64. Empty if an argument is faulty.
   at::Tensor (*compose)(Arguments) = nullptr;
@@ -46,6 +48,10 @@ bool reuses_both_factors(Gap::Arguments arguments) {
 }
 
 bool always_pays(Gap::Arguments /*arguments*/) { return true; }
+
+bool takes_mean(Gap::Arguments arguments) {
+  return arguments.back().toInt() == at::Reduction::Mean;
+}
 
 at::Tensor sums_of_products(const at::Tensor& rows, int64_t rank, const at::Tensor& vector) {
   if (rows.dim() != rank || vector.dim() != 1 || rows.size(-1) != vector.size(0)) return {};
@@ -74,6 +80,11 @@ constexpr auto kGaps = std::to_array<Gap>({
     {"angle", 0, kHalves},
     {"histc", 0, kHalves},
 
+    // Composites, which would round after each step.
+    {"binary_cross_entropy_with_logits", kHalves, kHalves},
+    {"soft_margin_loss", kHalves, kHalves},
+
+    {"l1_loss", dtype_bit(at::kLong), dtype_bit(at::kLong), at::kDouble, &takes_mean},
     {"abs", kTruth, 0, at::kByte},
     {"floor_divide*", kTruth, kTruth, at::kByte},
     {"linspace", kTruth, kTruth},
@@ -111,8 +122,9 @@ DTypeSet fast_halves() {
 }
 
 bool holds_values(const c10::Argument& argument, const c10::IValue& value) {
-  return value.isTensor() && value.toTensor().defined() && argument.name() != "indices" &&
-         argument.name() != "target";
+  if (!value.isTensor() || !value.toTensor().defined()) return false;
+  if (argument.name() == "target") return value.toTensor().is_floating_point();
+  return argument.name() != "indices";
 }
 
 // Empty if they differ, which is for the kernel to promote or refuse.
@@ -148,12 +160,26 @@ OperatorGap::OperatorGap(std::string_view op) {
   if (dtypes_ != 0 && found->pays != nullptr) dtypes_ &= ~fast_halves();
 }
 
+std::optional<c10::ScalarType> OperatorGap::dtype_to_widen(const c10::OperatorHandle& op,
+                                                           const torch::jit::Stack& stack) const {
+  if (dtypes_ == 0) return std::nullopt;
+  const Gap::Arguments arguments = std::span(stack).last(op.schema().arguments().size());
+  const std::optional<c10::ScalarType> dtype = dtype_of_values(op.schema(), arguments);
+  if (!dtype || (dtypes_ & dtype_bit(*dtype)) == 0) return std::nullopt;
+  return gap_->pays == nullptr || gap_->pays(arguments) ? dtype : std::nullopt;
+}
+
+void OperatorGap::call_composite(const c10::OperatorHandle& op, torch::jit::Stack& stack,
+                                 StockCall call) const {
+  const std::optional<c10::ScalarType> dtype = dtype_to_widen(op, stack);
+  dtype ? call_widened(op, stack, *dtype, gap_->wide, call) : call();
+}
+
 bool OperatorGap::fill(const c10::OperatorHandle& op, torch::jit::Stack& stack) const {
   const std::vector<c10::Argument>& parameters = op.schema().arguments();
   const Gap::Arguments arguments = std::span(stack).last(parameters.size());
-  const std::optional<c10::ScalarType> dtype = dtype_of_values(op.schema(), arguments);
-  if (!dtype || (dtypes_ & dtype_bit(*dtype)) == 0) return false;
-  if (gap_->pays != nullptr && !gap_->pays(arguments)) return false;
+  const std::optional<c10::ScalarType> dtype = dtype_to_widen(op, stack);
+  if (!dtype) return false;
 
   const OwnSteps steps;
   const c10::impl::ExcludeDispatchKeyGuard below_autograd(

@@ -2,6 +2,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include <optional>
 #include <string_view>
 
 #include "runtime/export.h"
@@ -25,7 +26,14 @@ class OperatorGap {
   // Makes the call, unless it is one for the engine's own kernel after all.
   bool fill(const c10::OperatorHandle& op, torch::jit::Stack& stack) const;
 
+  // For a composite, whose steps autograd may record.
+  void call_composite(const c10::OperatorHandle& op, torch::jit::Stack& stack,
+                      StockCall call) const;
+
  private:
+  std::optional<c10::ScalarType> dtype_to_widen(const c10::OperatorHandle& op,
+                                                const torch::jit::Stack& stack) const;
+
   const Gap* gap_ = nullptr;
   DTypeSet dtypes_ = 0;
 };

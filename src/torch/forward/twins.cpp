@@ -9,6 +9,7 @@
 #include "torch/device/storage.h"
 #include "torch/device/streams.h"
 #include "torch/forward/aliases.h"
+#include "torch/forward/dimension_names.h"
 
 namespace anynpu::backend {
 namespace {
@@ -62,7 +63,9 @@ at::Tensor view_over(c10::Storage storage, const at::Tensor& like) {
   auto impl = c10::make_intrusive<c10::TensorImpl>(
       std::move(storage), c10::DispatchKeySet(key) | (like.key_set() & kLazyKeys), like.dtype());
   impl->set_sizes_and_strides(like.sizes(), like.strides(), like.storage_offset());
-  return at::Tensor(std::move(impl));
+  at::Tensor view(std::move(impl));
+  copy_names(view, like);
+  return view;
 }
 
 Twins::~Twins() {
@@ -114,7 +117,7 @@ at::Tensor Twins::adopt(const at::Tensor& result) {
   }
   if (result.is_quantized() || result.is_mkldnn()) {
     throw Error(ErrorDomain::kOps, ErrorCode::kNotSupported,
-                concat(op_, ": the npu device has no quantized or MKL-DNN tensors"));
+                concat(op_, ": the npu device cannot give a quantized or MKL-DNN result here"));
   }
   return view_over(npu_storage_for(result), result);
 }
@@ -166,6 +169,7 @@ void Twins::write_back_dense(const Pair& pair) {
   }
   if (tensor.is_conj() != alias.is_conj()) tensor._set_conj(alias.is_conj());
   if (tensor.is_neg() != alias.is_neg()) tensor._set_neg(alias.is_neg());
+  copy_names(pair.npu, pair.alias);
 }
 
 }  // namespace anynpu::backend

@@ -15,6 +15,7 @@
 #include "torch/device/storage.h"
 #include "torch/device/streams.h"
 #include "torch/forward/aliases.h"
+#include "torch/forward/dimension_names.h"
 #include "torch/forward/forwarder.h"
 #include "torch/forward/nz_vectors.h"
 #include "torch/forward/operator_traits.h"
@@ -34,7 +35,7 @@ struct Survey {
   bool admits(const at::Tensor& tensor) {
     const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
     if (!impl.is_privateuseone()) return impl.is_cpu() && impl.dim() == 0;
-    if (!impl.has_storage() || impl.key_set().has_any(kLazyKeys)) return false;
+    if (!impl.has_storage() || impl.key_set().has_any(kLazyKeys) || has_names(tensor)) return false;
     const c10::DataPtr& data = impl.unsafe_storage().data_ptr();
     const Allocation* allocation = allocation_of(data);
     if (allocation == nullptr || !is_readable(impl) || is_nz_vector(tensor, *allocation))

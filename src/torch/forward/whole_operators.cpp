@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 
+#include "torch/forward/gaps.h"
 #include "torch/forward/operator_rules.h"
 
 namespace anynpu::backend {
@@ -35,18 +36,22 @@ class WholeOperator final : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
                   torch::jit::Stack* stack) {
-    c10::call_once(once_, [&] { rules_ = std::make_unique<OperatorRules>(op.schema()); });
+    c10::call_once(once_, [&] {
+      rules_ = std::make_unique<OperatorRules>(op.schema());
+      gap_ = OperatorGap(op.schema().name());
+    });
     if (rules_->ruled_dtypes() != 0) {
       rules_->check(torch::jit::last(*stack, op.schema().arguments().size()));
     }
     const OwnOperatorScope scope;
-    op.callBoxedForDispatchKey(composite_, *stack);
+    gap_.call_composite(op, *stack, [&] { op.callBoxedForDispatchKey(composite_, *stack); });
   }
 
  private:
   c10::DispatchKey composite_;
   c10::once_flag once_;
   std::unique_ptr<OperatorRules> rules_;
+  OperatorGap gap_;
 };
 
 }  // namespace
