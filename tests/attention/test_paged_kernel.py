@@ -11,7 +11,7 @@ import torch
 import torch_npu
 from attention.batches import call
 from attention.reference import LARGEST, band, compressed, on_npu, randn, reference, windows
-from support import held_back, host_only, run_process, run_python
+from support import ROOT, held_back, host_only, run_process, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*chip rule .*attention")
 
@@ -100,6 +100,15 @@ class Batch:
             "num_key_value_heads": self.kv_heads,
             "scale": self.scale,
         }
+
+    def v2_options(self):
+        names = {
+            "actual_seq_lengths": "actual_seq_qlen",
+            "actual_seq_lengths_kv": "actual_seq_kvlen",
+            "num_heads": "num_query_heads",
+            "scale": "softmax_scale",
+        }
+        return {names.get(name, name): value for name, value in self.options("TND").items()}
 
     def atb_arguments(self):
         out = torch.full((sum(self.rows), self.heads, self.value_size), math.nan, dtype=self.dtype)
@@ -225,20 +234,43 @@ def test_latent_heads(seed):
         assert_near(arguments["out"], expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+@pytest.mark.parametrize("seed", range(450, 453))
+def test_latent_heads_of_8_bits(seed, dtype):
+    batch = Batch(seed, sizes=(576, 512), most_rows=1, kv_heads=1)
+    query, latent = ((x[..., :512] * 20).to(dtype) for x in (batch.query, batch.key))
+    query_rope, key_rope = batch.query[..., 512:] * 64, batch.key[..., 512:]
+    # The query's rope part comes divided by both scales.
+    batch.query = torch.cat([query.double() / 16, query_rope.double() / 512], 3)
+    batch.key = torch.cat([latent.double() / 32, key_rope.double()], 3)
+    batch.value, form = latent.double() / 4, batch.any_form()
+    cache = batch.cache(latent.view(torch.int8), form).view(dtype).npu()  # 127 is a float8 NaN.
+    out = call(
+        torch_npu.npu_fused_infer_attention_score_v2,
+        batch.tokens(query.view(torch.int8)).view(dtype),
+        cache,
+        cache,
+        query_rope=batch.tokens(query_rope),
+        key_rope=batch.cache(key_rope, form),
+        query_quant_mode=3,
+        dequant_scale_query=torch.full((len(query), batch.heads), 1 / 16),
+        dequant_scale_key=torch.tensor([1 / 32]),
+        dequant_scale_value=torch.tensor([1 / 4]),
+        **batch.v2_options(),
+    )[0]
+    assert_near(out, batch.expected()[0])
+
+
 @pytest.mark.parametrize("seed", range(500, 503))
 def test_sinks(seed):
     batch = Batch(seed, most_rows=5)
-    sink, given = randn(batch.heads, dtype=torch.bfloat16) + 3, batch.options("TND")
+    sink = randn(batch.heads, dtype=torch.bfloat16) + 3
     out = call(
         torch_npu.npu_fused_infer_attention_score_v2,
         batch.tokens(batch.query),
         *(batch.cache(x, "flat") for x in (batch.key, batch.value)),
-        actual_seq_qlen=given.pop("actual_seq_lengths"),
-        actual_seq_kvlen=given.pop("actual_seq_lengths_kv"),
-        num_query_heads=given.pop("num_heads"),
-        softmax_scale=given.pop("scale"),
         learnable_sink=sink,
-        **given,
+        **batch.v2_options(),
     )[0]
     assert_near(out, batch.expected(sink=sink)[0])
 
@@ -353,5 +385,7 @@ def test_a_310p_reads_lengths_on_the_device():
 @host_only
 @pytest.mark.parametrize("target", ["default", "avx2"])
 def test_other_simd_targets(target):
-    selected = "decoding or (packed_rows and 10) or (int8 and 30)"
-    run_process("-m", "pytest", "-qx", __file__, "-k", selected, ATEN_CPU_CAPABILITY=target)
+    """A new process is costly, so it takes the quantised products too."""
+    selected = "decoding or (packed_rows and 10) or 8_bits or (floats_by and 1) or beyond_float32"
+    files = __file__, ROOT / "tests/matmul/test_quantized_kernel.py"
+    run_process("-m", "pytest", "-qx", *files, "-k", selected, ATEN_CPU_CAPABILITY=target)

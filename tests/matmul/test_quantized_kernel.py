@@ -17,7 +17,6 @@ from operators.quantized import (
     transposed,
     truncated,
 )
-from support import host_only, run_process
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*chip rule")
 
@@ -135,7 +134,7 @@ def test_int8_sums_are_exact_and_then_scaled(seed, along_inputs):
 
 
 @pytest.mark.parametrize("along_inputs", [False, True])
-@pytest.mark.parametrize("rows", [1, 20])
+@pytest.mark.parametrize("rows", [1, 30])
 def test_sums_beyond_float32_are_exact(rows, along_inputs):
     x, weight = integers(rows, 8192, bits=3) - 124, integers(8192, 32, bits=3) - 124
     given = stored(weight, 8, along_inputs)
@@ -144,7 +143,7 @@ def test_sums_beyond_float32_are_exact(rows, along_inputs):
 
 
 @pytest.mark.parametrize("along_inputs", [False, True])
-@pytest.mark.parametrize("rows", [3, 20])
+@pytest.mark.parametrize("rows", [3, 30, 60])
 def test_runs_that_are_no_whole_vectors(rows, along_inputs):
     x, weight, scale = randn(rows, 600).half(), integers(600, 40), scales(50, 40).half()
     given = stored(weight, 8, along_inputs)
@@ -197,10 +196,3 @@ def test_the_weight_is_not_expanded(bits):
     before = torch.npu.memory_allocated()
     weight_quant(x, weight, scale)
     assert torch.npu.max_memory_allocated() - before < weight.nbytes / 4
-
-
-@host_only
-@pytest.mark.parametrize("target", ["default", "avx2"])
-def test_other_simd_targets(target):
-    selected = "(floats_by and 1) or beyond or whole_vectors"
-    run_process("-m", "pytest", "-qx", __file__, "-k", selected, ATEN_CPU_CAPABILITY=target)

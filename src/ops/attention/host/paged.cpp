@@ -8,7 +8,6 @@
 
 #include "ops/attention/host/paged_job.h"
 #include "ops/core/grain.h"
-#include "ops/quant/codec.h"
 #include "runtime/host/parallel.h"
 
 #define ANYNPU_SIMD_SOURCE "ops/attention/host/paged.inc"

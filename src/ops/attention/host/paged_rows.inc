@@ -112,53 +112,69 @@ class Widener {
            key.token_stride == value.token_stride;
   }
 
+  void widen(const PagedAttention::Cache& cache, float* lines, int64_t width) const {
+    if (cache.dtype == DType::kInt8) return widen<int8_t>(cache, lines, width);
+    if (cache.dtype == DType::kFloat8E4M3) return widen<uint8_t>(cache, lines, width);
+    dispatch_float(cache.dtype, [&]<class T> { widen<T>(cache, lines, width); });
+  }
+
+  template <class T>
   void widen(const PagedAttention::Cache& cache, float* line, int64_t width) const {
-    const int64_t run = cache.run == 0 ? cache.size : cache.run;
+    const int64_t size = cache.size, run = cache.run == 0 ? size : cache.run;
+    // The next keys are most often in the same block.
+    const uintptr_t ahead = places_.count * cache.token_stride * sizeof(T);
     for (int64_t i = 0; i < places_.count; ++i, line += width) {
-      if (places_.blocks[i] < 0) {
-        std::fill_n(line, cache.size, 0.0F);
-      } else {
-        int64_t from = places_.offset(cache, head_, i);
-        for (int64_t done = 0; done < cache.size; done += run, from += cache.run_stride)
-          decode(cache, from, std::min(run, cache.size - done), line + done);
+      const float *scales = space_.scales.at(0), *offsets = space_.offsets.at(0);
+      if constexpr (sizeof(T) == 1) {
+        load_parameter(cache.scale, i, size, space_.scales.at(0));
+        load_parameter(cache.offset, i, size, space_.offsets.at(0));
       }
-      if (!cache.scale.values) continue;
-      const float* scales = parameter(cache.scale, i, cache.size, space_.scales.at(0));
-      const float* offsets = parameter(cache.offset, i, cache.size, space_.offsets.at(0));
-      for_each_vector(cache.size, [&](int64_t column, int64_t count) {
-        const Floats codes = load(line + column, count) + load(offsets + column, count);
-        store(line + column, codes * load(scales + column, count), count);
-      });
+      if (places_.blocks[i] < 0) {
+        std::fill_n(line, size, 0.0F);
+        continue;
+      }
+      const T* from = static_cast<const T*>(cache.data) + places_.offset(cache, head_, i);
+      for (int64_t done = 0; done < size; done += run, from += cache.run_stride) {
+        for_each_vector(std::min(run, size - done), [=](int64_t column, int64_t count) {
+          __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from + column) + ahead), 0, 2);
+          const int64_t at = done + column;
+          if constexpr (sizeof(T) == 1) {
+            const Floats codes = load_codes(from + column, count) + load(offsets + at, count);
+            store(line + at, codes * load(scales + at, count), count);
+          } else {
+            store(line + at, load(from + column, count), count);
+          }
+        });
+      }
     }
   }
 
-  static void decode(const PagedAttention::Cache& cache, int64_t first, int64_t size, float* to) {
-    if (size_of(cache.dtype) > 1) return load_floats(cache.dtype, cache.data, first, size, to);
-    const int8_t* codes = static_cast<const int8_t*>(cache.data) + first;
-    if (cache.dtype == DType::kInt8) {
-      return for_each_vector(size, [&](int64_t column, int64_t count) {
-        store(to + column, load_int8(codes + column, count), count);
-      });
+  static Floats load_codes(const int8_t* from, int64_t count) { return load_int8(from, count); }
+
+  // float8_e4m3. With its fields where float16 has them, it is 256 times too small.
+  static Floats load_codes(const uint8_t* from, int64_t count) {
+    Float16 halves[kLanes] = {};
+    for (int64_t i = 0; i < count; ++i) {
+      const int size = from[i] & 0x7F;
+      halves[i].bits = static_cast<uint16_t>((from[i] & 0x80) << 8 | (size == 0x7F ? 0x7E00 : size << 7));
     }
-    constexpr Codec kCodec = Codec::of(DType::kFloat8E4M3);
-    for (int64_t i = 0; i < size; ++i)
-      to[i] = kCodec.decode_minifloat(static_cast<uint8_t>(codes[i]));
+    return load(halves) * 256;
   }
 
-  // The values for key i. `line` holds those of the key before.
-  const float* parameter(const PagedAttention::Parameter& given, int64_t i, int64_t size,
+  // The values for key i, in place of those of the key before.
+  void load_parameter(const PagedAttention::Parameter& given, int64_t i, int64_t size,
                          float* line) const {
-    if (i > 0 && given.token_stride == 0) return line;
+    if (i > 0 && given.token_stride == 0) return;
     const int64_t first = sequence_ * given.sequence_stride + head_ * given.head_stride +
                           (places_.first + i) * given.token_stride;
     if (given.channel_stride == 0) {
-      std::fill_n(line, size, given.values ? given.values[first] : 0.0F);
+      const Floats value = splat(given.values ? given.values[first] : 0.0F);
+      for (int64_t c = 0; c < size; c += kLanes) store(line + c, value);
     } else if (given.channel_stride == 1) {
       load_floats(given.values.dtype, given.values.data, first, size, line);
     } else {
       for (int64_t c = 0; c < size; ++c) line[c] = given.values[first + c * given.channel_stride];
     }
-    return line;
   }
 
   const PagedAttention& attention_;

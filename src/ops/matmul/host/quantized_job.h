@@ -24,7 +24,7 @@ struct HostPlan {
       : run(product.dtype == DType::kInt8 ? kExactTerms : product.weight.run),
         runs((product.inputs + run - 1) / run),
         width(simd::padded(product.inputs)) {
-    constexpr int kFewRows = 8;
+    constexpr int kFewRows = 24;
     const bool whole_vectors = runs == 1 || simd::padded(run) == run;
     if (product.rows > kFewRows || (product.weight.transposed && !whole_vectors)) return;
     method = product.weight.transposed ? Method::kAlongInputs : Method::kAlongOutputs;
