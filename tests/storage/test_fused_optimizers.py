@@ -17,6 +17,9 @@ CASES = [
     ("Adam", {"lr": 0.1, "betas": (0.5, 0.6), "eps": 0.1, "weight_decay": 0.3, "amsgrad": True}),
     ("AdamW", {"lr": 0.1}),
     ("AdamW", {"lr": 0.1, "betas": (0.5, 0.6), "eps": 0.1, "weight_decay": 0.3, "amsgrad": True}),
+    ("Adadelta", {"lr": 0.5, "rho": 0.7, "eps": 0.01, "weight_decay": 0.2}),
+    ("RMSprop", {}),
+    ("RMSprop", {"alpha": 0.7, "eps": 0.1, "weight_decay": 0.2, "momentum": 0.8, "centered": True}),
 ]
 cases = pytest.mark.parametrize(("name", "options"), CASES)
 pytestmark = pytest.mark.filterwarnings("error:NpuFused")

@@ -62,6 +62,15 @@ def _combined(tensors: list[Tensor], last: Tensor | None) -> Tensor | None:
         return npu_combine_tensors(parts)
 
 
+def _clip(grads: list[Tensor], max_norm: float, norm_type: float) -> Tensor:
+    norms = torch._foreach_norm(grads, float(norm_type), dtype=torch.float32)
+    total: Tensor = torch.linalg.vector_norm(torch.stack(norms), float(norm_type))
+    factor = (max_norm / (total + 1e-6)).clamp_(max=1)
+    for batch in [[grad] for grad in grads] if _overlap(grads) else [grads]:
+        torch._foreach_mul_(batch, factor)
+    return total
+
+
 class NpuFusedOptimizerBase(torch.optim.Optimizer):
     """Updates many parameters with each kernel. Clear gradients with this class's `zero_grad`."""
 
@@ -79,6 +88,9 @@ class NpuFusedOptimizerBase(torch.optim.Optimizer):
         # The storages of each parameter and its gradient, which outlast a move to a buffer.
         self._places: dict[Tensor, tuple[StorageWeakRef, StorageWeakRef]] = {}
 
+    def _begin_step(self, members: list[Any]) -> None:
+        """For what concerns several groups or batches. `members` have gradients."""
+
     def _update(self, group: dict[str, Any], params: list[Tensor]) -> None:
         """The parameters have gradients, and no two of them overlap."""
         raise NotImplementedError
@@ -87,8 +99,9 @@ class NpuFusedOptimizerBase(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure is not None else None
-        self._note_places(self._members())
+        self._note_places(members := self._members())
         batches = [(group, batch) for group in self.param_groups for batch in self._batches(group)]
+        self._begin_step(members)
         for group, batch in batches:
             self._update(group, batch)
             torch.autograd.graph.increment_version(batch)
@@ -118,12 +131,7 @@ class NpuFusedOptimizerBase(torch.optim.Optimizer):
         grads = [param.grad for param in self._members() if param.numel() > 0]
         if not grads:
             return torch.zeros((), device="npu")
-        norms = torch._foreach_norm(grads, float(norm_type), dtype=torch.float32)
-        total: Tensor = torch.linalg.vector_norm(torch.stack(norms), float(norm_type))
-        factor = (max_norm / (total + 1e-6)).clamp_(max=1)
-        for batch in [[grad] for grad in grads] if _overlap(grads) else [grads]:
-            torch._foreach_mul_(batch, factor)
-        return total
+        return _clip(grads, max_norm, norm_type)
 
     def _batches(self, group: dict[str, Any]) -> list[list[Tensor]]:
         """A kernel that got two tied parameters would lose the update of one."""

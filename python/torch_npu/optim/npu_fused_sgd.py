@@ -3,6 +3,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import required
 
+from torch_npu.optim import _steps
 from torch_npu.optim.npu_fused_optim_base import NpuFusedOptimizerBase, _check, _check_not_negative
 
 __all__ = ["NpuFusedSGD"]
@@ -32,11 +33,7 @@ class NpuFusedSGD(NpuFusedOptimizerBase):
 
     def _update(self, group: dict[str, Any], params: list[Any]) -> None:
         # Not PyTorch's foreach form, which writes to the gradients under Nesterov.
-        steps: Any = [param.grad for param in params]
-        if group.get("maximize"):
-            steps = torch._foreach_neg(steps)
-        if group["weight_decay"] != 0:
-            steps = torch._foreach_add(steps, params, alpha=float(group["weight_decay"]))
+        steps = _steps.gradients(group, params, group["weight_decay"])
         if (momentum := group["momentum"]) != 0:
             buffers, going = [self.state[param].get("momentum_buffer") for param in params], []
             for index, param in enumerate(params):
