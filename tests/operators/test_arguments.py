@@ -27,10 +27,11 @@ def test_every_operator_has_a_record_with_an_example():
     names = torch._C._dispatch_get_all_op_names()
     ours = {name for name in names if name.startswith(("npu::", "atb::", "anynpu::"))}
     with_example = {record.op.name() for record in records() if record.examples}
-    # The first two only say to pass `out`. The last logs through Python, and is written in it.
+    # The first three only say to pass `out`. The last logs through Python, and is written in it.
     assert ours - with_example == {
         "npu::npu_apply_adam",
         "npu::npu_apply_adam_w",
+        "npu::npu_bert_apply_adam",
         "npu::_npu_silent_check_v2",
     }
 
@@ -83,7 +84,7 @@ def has_an_effect(example, argument):
     record, kind = example.record, str(argument.type)
     expected = outcome(record, example.on("npu"))
     usual = example.on("npu").get(argument.name, argument.default_value)
-    for value in [*spoilt(usual, kind), *([0.5, 1] if kind == "number" else [])]:
+    for value in [*spoilt(usual, kind), *([0.5, 1] if "number" in kind else [])]:
         try:
             assert_same(outcome(record, example.on("npu") | {argument.name: value}), expected)
         except (*REFUSED, AssertionError):

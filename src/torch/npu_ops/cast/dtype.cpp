@@ -89,6 +89,13 @@ void dtype_cast_grad(Op& op, In grad, int64_t dtype, MaybeInt grad_dtype, MaybeI
   dtype_cast(op, grad, input_dtype.value_or(dtype), grad_dtype, dx);
 }
 
+void dtype_cast_into(Op& op, In self, In src, Out y) {
+  op.check_shape(src, self.shape);
+  op.no_effect("src", src.dtype == self.dtype, "if it has the dtype of self");
+  ops::check_castable(op, src.dtype, self.dtype);
+  y = src.dtype == self.dtype ? *self : self->copy_(*src);
+}
+
 }  // namespace
 
 const Operator kDTypeCast({
@@ -105,6 +112,15 @@ const Operator kPrivateDTypeCast({
     .summary = "`npu_dtype_cast` between PyTorch's dtypes.",
     .examples = "half(n, 32), torch.float32",
     .body = +[](Op& op, In self, int64_t dtype, Out y) { dtype_cast(op, self, dtype, {}, y); },
+    .form = Form::kComposite,
+});
+
+const Operator kDTypeCastInPlace({
+    .schema = "npu_dtype_cast_(Tensor(a!) self, Tensor src) -> Tensor(a!)",
+    .summary = "Casts `src` into `self`. With one dtype for both, Ascend copies nothing, so that "
+               "raises.",
+    .examples = "full(n, 4), int8(n, 4)",
+    .body = dtype_cast_into,
     .form = Form::kComposite,
 });
 

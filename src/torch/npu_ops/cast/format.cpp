@@ -18,6 +18,14 @@ namespace {
 // These take a tensor of any dtype and rank, which an Arg cannot describe.
 Tensor self_of(const Op& op) { return op.arguments().at(0).toTensor(); }
 
+int64_t allowed_format(int64_t wanted, int64_t rank) {
+  if (!is_internal(wanted) || internal_formats_allowed()) return wanted;
+  warn_once("internal format",
+            "Cannot create tensor with internal format while "
+            "torch.npu.config.allow_internal_format is False: it gets the base format.");
+  return default_format(rank);
+}
+
 // The format that a cast really gives. Its second argument is a format, or a tensor that has one.
 int64_t format_after_cast(const Op& op) {
   const Tensor self = self_of(op);
@@ -26,11 +34,7 @@ int64_t format_after_cast(const Op& op) {
   op.limit(rules::kInternalFormatWrite, !is_internal(format_of(self)) || self.is_contiguous(),
            "self is a non-contiguous view");
   if (is_fractal_nz(wanted)) return self.dim() < 2 ? kFormatNd : wanted;
-  if (!is_internal(wanted) || internal_formats_allowed()) return wanted;
-  warn_once("internal format",
-            "Cannot create tensor with internal format while "
-            "torch.npu.config.allow_internal_format is False: it gets the base format.");
-  return default_format(self.dim());
+  return allowed_format(wanted, self.dim());
 }
 
 // On Ascend they choose the size of a tile, and change no value.
@@ -59,7 +63,7 @@ void format_cast(Op& op, Out y) {
 
 void empty_with_format(Op& op, Out y) {
   const Arguments& given = op.arguments();
-  const int64_t format = given["acl_format"].toInt();
+  int64_t format = given["acl_format"].toInt();
   check_format(format);
   const MaybeInt dtype = given["dtype"].toOptional<int64_t>();
   op.check_between("dtype", dtype.value_or(0), 0,
@@ -68,6 +72,9 @@ void empty_with_format(Op& op, Out y) {
   if (given.given("base_addr_aligned_kb"))
     warn_once("base_addr_aligned_kb", "base_addr_aligned_kb has no effect under anynpu.");
   const std::vector<int64_t> size = given["size"].toIntVector();
+  if (!given["keep_format"].toOptional<bool>().value_or(true)) {
+    format = allowed_format(format, std::ssize(size));
+  }
   y = at::empty(
       size, given["dtype"].toOptional<c10::ScalarType>(), given["layout"].toOptional<c10::Layout>(),
       npu(index_of(given["device"].toOptional<c10::Device>().value_or(c10::kPrivateUse1))),
@@ -149,6 +156,18 @@ const Operator kEmptyWithFormat({
     .form = Form::kLabel,
     .hints = "base_addr_aligned_kb",
     .format_form = "empty",
+});
+
+const Operator kEmptyWithAllowedFormat({
+    .schema = "unsafe_empty_with_format(int[] size, *, ScalarType? dtype=None, Layout? "
+              "layout=None, Device? device=None, bool? pin_memory=None, int acl_format=2, bool "
+              "keep_format=False) -> Tensor",
+    .summary = "`empty_with_format`, but without `keep_format` it obeys "
+               "`torch.npu.config.allow_internal_format`.",
+    .examples = "[n, 32], acl_format=29, keep_format=True",
+    .body = empty_with_format,
+    .form = Form::kLabel,
+    .format_form = "untraced",
 });
 
 const Operator kChangeDataPtr({

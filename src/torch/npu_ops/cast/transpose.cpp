@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "torch/npu_ops/core/record.h"
+#include "torch/npu_ops/core/out_form.h"
 
 namespace anynpu::backend::cast {
 namespace {
@@ -44,7 +44,29 @@ void transpose_grad(Op& op, In grad, Ints perm, Sizes shape, bool transpose_firs
            .view_symint(symbolic(op, shape));
 }
 
+void permute_axes(Op& op, In self, Ints perm, Out y) {
+  const c10::DimVector axes = permutation(op, perm, self.rank());
+  Shape shape;
+  for (const int64_t axis : axes) shape = shape + Shape{self.shape[axis]};
+  Op::result(y, self.dtype, shape);
+  if (!op.traces()) y = self->permute(axes);
+}
+
+constexpr const char* kPermuteArguments = "(Tensor self, int[] perm, bool require_contiguous=True";
+
 }  // namespace
+
+const Operator kPermute({
+    .schema = {"npu_transpose", kPermuteArguments, ") -> Tensor"},
+    .summary = "A copy of `self.permute(perm)`.",
+    .examples = "half(n, 2, 4), [2, 0, 1]",
+    .body = permute_axes,
+    .hints = "require_contiguous",
+    .deprecated = "torch.permute",
+});
+
+const Operator kPermuteOut(out_form(kPermute, {"npu_transpose.out", kPermuteArguments, kIntoOut},
+                                    "half(n, 4), [1, 0], out=half(4, n)"));
 
 const Operator kTranspose({
     .schema = "npu_confusion_transpose(Tensor self, int[] perm, int[] shape, bool transpose_first) "

@@ -7,32 +7,64 @@
 namespace anynpu::backend::optim {
 namespace {
 
+using WideStates = std::array<Tensor, 3>;
+
+// var, m and v in float32. They are the caller's own if those have that dtype.
+WideStates widened(const Op& op, In grad, InList out) {
+  op.check_tensor(grad, kFloats);
+  op.check(out.size() == 3, "out must be (var, m, v), got ", out.size(), " tensors");
+  for (In state : out) op.check_tensor(state, kFloats, {grad.shape});
+  return {out[0]->to(at::kFloat), out[1]->to(at::kFloat), out[2]->to(at::kFloat)};
+}
+
+std::tuple<Tensor, Tensor, Tensor> narrowed(const WideStates& wide, InList out) {
+  for (size_t i = 0; i < wide.size(); ++i) {
+    if (!wide.at(i).is_same(*out[i])) out[i]->copy_(wide.at(i));
+  }
+  return {*out[0], *out[1], *out[2]};
+}
+
 void plain_adam(Op& op, const at::Scalar& beta1_power, const at::Scalar& beta2_power,
                 const at::Scalar& lr, const at::Scalar& beta1, const at::Scalar& beta2,
                 const at::Scalar& epsilon, In grad, bool nesterov, InList out, Out new_var,
                 Out new_m, Out new_v) {
-  op.check_tensor(grad, kFloats);
-  op.check(out.size() == 3, "out must be (var, m, v), got ", out.size(), " tensors");
-  for (In state : out) op.check_tensor(state, kFloats, {grad.shape});
+  const at::NoGradGuard no_grad;
+  const WideStates wide = widened(op, grad, out);
   const double power1 = beta1_power.toDouble(), power2 = beta2_power.toDouble();
   op.check(power1 < 1 && power2 <= 1, "beta1_power must be below 1 and beta2_power at most 1, got ",
            power1, " and ", power2);
 
-  const at::NoGradGuard no_grad;
   const double b1 = beta1.toDouble(), b2 = beta2.toDouble();
   const Tensor g = grad->to(at::kFloat);
-  const std::array wide{out[0]->to(at::kFloat), out[1]->to(at::kFloat), out[2]->to(at::kFloat)};
   const auto& [var, m, v] = wide;
   m.lerp_(g, 1 - b1);
   v.mul_(b2).addcmul_(g, g, 1 - b2);
   var.addcdiv_(nesterov ? m.lerp(g, 1 - b1) : m, v.sqrt().add_(epsilon),
                -lr.toDouble() * std::sqrt(1 - power2) / (1 - power1));
-  for (size_t i = 0; i < wide.size(); ++i) {
-    if (!wide.at(i).is_same(*out[i])) out[i]->copy_(wide.at(i));
-  }
-  std::tie(new_var, new_m, new_v) = std::tie(*out[0], *out[1], *out[2]);
+  std::tie(new_var, new_m, new_v) = narrowed(wide, out);
 }
 
+void bert_adam(Op& op, const at::Scalar& lr, const at::Scalar& beta1, const at::Scalar& beta2,
+               const at::Scalar& epsilon, In grad, const at::Scalar& max_grad_norm,
+               const at::Scalar& global_grad_norm, const at::Scalar& weight_decay, InList out,
+               Out new_var, Out new_m, Out new_v) {
+  const at::NoGradGuard no_grad;
+  const WideStates wide = widened(op, grad, out);
+  const double b1 = beta1.toDouble(), b2 = beta2.toDouble(), most = max_grad_norm.toDouble(),
+               norm = global_grad_norm.toDouble(), rate = lr.toDouble(), eps = epsilon.toDouble(),
+               decay = weight_decay.toDouble();
+  Tensor g = grad->to(at::kFloat);
+  if (most > 0 && norm > most) g = g.mul(most / norm);
+  const auto& [var, m, v] = wide;
+  m.lerp_(g, 1 - b1);
+  v.mul_(b2).addcmul_(g, g, 1 - b2);
+  var.mul_(1 - rate * decay).addcdiv_(m, v.sqrt().add_(eps), -rate);
+  std::tie(new_var, new_m, new_v) = narrowed(wide, out);
+}
+
+constexpr const char* kBertAdamArguments =
+    "(Scalar lr, Scalar beta1, Scalar beta2, Scalar epsilon, Tensor grad, Scalar max_grad_norm, "
+    "Scalar global_grad_norm, Scalar weight_decay, Scalar? step_size=None, int adam_mode=0";
 constexpr const char* kPlainAdamArguments =
     "(Scalar beta1_power, Scalar beta2_power, Scalar lr, Scalar beta1, Scalar beta2, Scalar "
     "epsilon, Tensor grad, bool? use_locking, bool? use_nesterov";
@@ -62,5 +94,23 @@ const Operator kAdamWithoutOut({
         },
     .form = Form::kComposite,
 });
+
+const Operator kBertAdam({
+    .schema = {"npu_bert_apply_adam.out", kBertAdamArguments,
+               ", *, Tensor[] out) -> (Tensor, Tensor, Tensor)"},
+    .summary = "One step of BERT's Adam, in place on `out=(var, m, v)`: the weight decay is "
+               "decoupled, and no bias is corrected. If `global_grad_norm` exceeds a positive "
+               "`max_grad_norm`, the gradient shrinks by their ratio.",
+    .examples = "0.1, 0.9, 0.99, 1e-6, full(n, 4), 2.0, 3.0, 0.1, out=[full(n, 4), full(n, 4), "
+                "full(n, 4)]",
+    .body = bert_adam,
+    .form = Form::kComposite,
+    .writes = "out",
+    .unsupported = "step_size adam_mode",
+    .deprecated = "",
+});
+
+const Operator kBertAdamWithoutOut(kAdamWithoutOut, {"npu_bert_apply_adam", kBertAdamArguments,
+                                                     ") -> (Tensor var, Tensor m, Tensor v)"});
 
 }  // namespace anynpu::backend::optim
