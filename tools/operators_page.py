@@ -113,7 +113,7 @@ def print_record(record: Record) -> None:
         "Limits": quoted(sorted(limits)),
         "Not supported": quoted(record.unsupported),
         "Hints": quoted(record.hints),
-        "Deprecated": record.deprecated is not None and (record.deprecated or "no successor"),
+        "Deprecated": "no successor" if record.deprecated == "" else record.deprecated,
     }
     for title, text in facts.items():
         if text:
