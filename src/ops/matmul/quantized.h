@@ -99,6 +99,7 @@ struct SumsToResult {
 struct QuantizedMatmul {
   static constexpr std::string_view kName = "QuantizedMatmul";
   static constexpr int kGpuColumns = 256, kGpuRows = 64, kGpuDepth = 64;  // Of a block's step.
+  static constexpr int kMaxGpuInputs = 1 << 24;
 
   DType dtype = DType::kBFloat16;  // Of x.
   int32_t rows = 0, inputs = 0, outputs = 0;

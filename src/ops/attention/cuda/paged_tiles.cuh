@@ -110,7 +110,8 @@ class Loader {
                                    static_cast<const char*>(cache.data) + place, token.exists);
       } else {
         start_copy(target + 2 * channel,
-                   static_cast<const T*>(cache.data) + (channel < cache.size ? place : 0),
+                   channel < cache.size ? static_cast<const T*>(cache.data) + place
+                                        : attention_.query.data,
                    token.exists && channel < cache.size);
       }
     }

@@ -162,8 +162,13 @@ class Share {
         if (row >= rows_ || column >= product_.outputs) continue;
         const int64_t place =
             (int64_t{part} * product_.rows + row_ + row) * product_.outputs + column;
-        *reinterpret_cast<uint2*>(product_.sums + place) = {bit_cast<uint32_t>(own[0]),
-                                                            bit_cast<uint32_t>(own[2])};
+        const uint2 pair{bit_cast<uint32_t>(own[0]), bit_cast<uint32_t>(own[2])};
+        if (product_.outputs % 2 == 0) {
+          *reinterpret_cast<uint2*>(product_.sums + place) = pair;
+          continue;
+        }
+        product_.sums[place] = pair.x;
+        if (column + 1 < product_.outputs) product_.sums[place + 1] = pair.y;
       }
     }
   }

@@ -32,8 +32,9 @@ bool fits_gpu_form(const Layer& layer, const Tensor& x) {
   const int64_t spans = (weight.size(inner) | weight.stride(1 - inner)) * weight.element_size() |
                         layer.inputs() * x.element_size() |
                         (x.is_floating_point() ? layer.outputs() * x.element_size() : 0);
-  return x.element_size() <= 2 && weight.stride(inner) == 1 && starts_aligned(weight) &&
-         spans % kGpuRowBytes == 0 && (run == layer.inputs() || run % kGpuRun == 0);
+  return x.element_size() <= 2 && layer.inputs() <= ops::QuantizedMatmul::kMaxGpuInputs &&
+         weight.stride(inner) == 1 && starts_aligned(weight) && spans % kGpuRowBytes == 0 &&
+         (run == layer.inputs() || run % kGpuRun == 0);
 }
 
 // A scale or an offset of the weight, with a value for each output.
