@@ -111,6 +111,8 @@ void bind_memory(py::module_& module) {
     DeviceMemory::of(device).record_history(max_entries, with_frames);
   });
 
+  module.def("_register_host_memory", &backend::register_host_memory);
+  module.def("_unregister_host_memory", &backend::unregister_host_memory);
   module.def("_pinned_stats", &pinned_stats);
   module.def(
       "_pinned_empty_cache", [] { backend::pinned_allocator().empty_cache(); }, WithoutGil());

@@ -1,3 +1,5 @@
+import ctypes
+
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -40,3 +42,30 @@ def test_a_data_loader_pins_its_batches(workers):
         assert batch.is_pinned()
         total += batch.to("npu", non_blocking=True).sum()
     assert total.item() == 190
+
+
+def test_registered_memory_counts_as_pinned():
+    runtime, x = torch.npu.npurt(), torch.arange(4096.0)
+    address = x.data_ptr()
+    assert runtime.npuHostRegister(address, 0, 0) != 0
+    assert runtime.npuHostRegister(address, x.nbytes, 0x10000000) == 0
+    assert runtime.npuHostRegister(address + 4, 4, 0x10000000) != 0
+    assert x.is_pinned()
+    x.copy_(x.npu() * 2, non_blocking=True)
+    torch.npu.synchronize()
+    assert x[-1] == 8190
+    assert [runtime.npuHostUnregister(one) == 0 for one in (address + 4, address, address)] == [
+        False,
+        True,
+        False,
+    ]
+    assert not x.is_pinned()
+
+
+def test_the_runtime_makes_raw_streams():
+    runtime, handle = torch.npu.npurt(), ctypes.c_void_p()
+    assert runtime.npuStreamCreate(ctypes.addressof(handle)) == 0
+    with torch.npu.stream(torch.npu.ExternalStream(handle.value)):
+        assert torch.ones(3).npu().sum().item() == 3
+    assert runtime.npuStreamDestroy(handle.value) == 0
+    assert 0 not in (runtime.npuStreamCreate(0), runtime.npuStreamDestroy(0))

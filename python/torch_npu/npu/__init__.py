@@ -2,8 +2,11 @@
 
 # ruff: noqa: F401
 
+import importlib
+from types import ModuleType
 from typing import Any
 
+from torch_npu import _C
 from torch_npu.npu import (
     _format,
     _recovery,
@@ -41,7 +44,6 @@ from torch_npu.npu._hardware import (
     current_blas_handle,
     get_device_limit,
     get_stream_limit,
-    npurt,
     obfuscation_calculate,
     obfuscation_finalize,
     obfuscation_initialize,
@@ -142,6 +144,13 @@ from torch_npu.npu.streams import (
 )
 
 globals().update(_LEGACY_TYPES)
+
+
+def npurt() -> ModuleType:
+    """The runtime's calls for raw streams and for pinning memory."""
+    init()
+    _C._npurt = calls = importlib.import_module("torch_npu.npu._npurt")
+    return calls
 
 
 def __getattr__(name: str) -> Any:

@@ -39,7 +39,6 @@ super_kernel_scope_end = _without_effect("super_kernel_scope_end")
 # Callers act on what these return or do, so pretending would mislead them.
 _get_uce_addr = _refused("_get_uce_addr")
 check_uce_in_memory = _refused("check_uce_in_memory")
-npurt = _refused("npurt")
 obfuscation_calculate = _refused("obfuscation_calculate")
 obfuscation_finalize = _refused("obfuscation_finalize")
 obfuscation_initialize = _refused("obfuscation_initialize")

@@ -120,6 +120,17 @@ class PinnedAllocator final : public at::HostAllocator {
   std::map<const char*, c10::Storage> twins_;
 };
 
+// The start of each range, by its end.
+Guarded<std::map<uintptr_t, uintptr_t>>& registered_ranges() {
+  static auto* const all = new Guarded<std::map<uintptr_t, uintptr_t>>;
+  return *all;
+}
+
+bool is_registered(uintptr_t begin, uintptr_t end) {
+  const auto next = registered_ranges().value.upper_bound(begin);
+  return next != registered_ranges().value.end() && next->second < end;
+}
+
 }  // namespace
 
 at::HostAllocator& pinned_allocator() {
@@ -130,7 +141,27 @@ bool is_pinned(const void* data) {
   if (engine_kind() == EngineKind::kCuda) {
     return !is_forked_child() && at::detail::getCUDAHooks().isPinnedPtr(data);
   }
-  return static_cast<bool>(PinnedAllocator::get().twin_around(data));
+  if (PinnedAllocator::get().twin_around(data)) return true;
+  const auto address = reinterpret_cast<uintptr_t>(data);
+  const std::scoped_lock lock(registered_ranges().mutex);
+  return is_registered(address, address + 1);
+}
+
+bool register_host_memory(uintptr_t address, size_t bytes) {
+  const uintptr_t end = address + bytes;
+  if (address == 0 || end <= address || is_pinned(reinterpret_cast<const void*>(address)))
+    return false;
+  const std::scoped_lock lock(registered_ranges().mutex);
+  return !is_registered(address, end) && registered_ranges().value.emplace(end, address).second;
+}
+
+bool unregister_host_memory(uintptr_t address) {
+  const std::scoped_lock lock(registered_ranges().mutex);
+  auto& ranges = registered_ranges().value;
+  const auto found = ranges.upper_bound(address);
+  if (found == ranges.end() || found->second != address) return false;
+  ranges.erase(found);
+  return true;
 }
 
 c10::Storage pinned_twin(const c10::Storage& storage) {
