@@ -42,7 +42,7 @@ PACKAGE_FAMILIES = [
     ("Testing helpers", "device.md#testing-helpers", r"^testing\."),
     ("Optimizers", "tensors.md#fused-optimizers", r"^optim\."),
     ("Compiling", "compile.md", r"npugraph_ex|^jit\."),
-    ("Contributed modules", None, r"^contrib\."),
+    ("Contributed modules", "contrib.md", r"^contrib\."),
     ("Graphs", "graphs.md", r"^npu\..*([gG]raph|super_kernel|capturing)"),
     ("Checkpoints", "checkpoints.md", "serialization|save_async"),
     ("Tensors and storages", "tensors.md", r"^multiproc|combine\w+tensor|Storage$|HiFloat8"),
