@@ -1,6 +1,7 @@
 """The few calls of the runtime that `torch.npu.npurt()` gives. Each returns an aclError."""
 
 import ctypes
+from typing import Any
 
 import torch
 
@@ -9,13 +10,14 @@ from torch_npu import _C
 
 _INVALID_PARAM = 100000
 _PORTABLE = 1  # Pinned for every GPU.
+_cudart: Any = getattr(torch._C, "_cudart", None)
 
 
 def npuHostRegister(ptr: int, size: int, flags: int) -> int:
     """Makes ordinary host memory count as pinned. All flags mean that here."""
     if not _C._register_host_memory(ptr, size):
         return _INVALID_PARAM
-    if _C._engine_name() == "cuda" and int(torch._C._cudart.cudaHostRegister(ptr, size, _PORTABLE)):
+    if _C._engine_name() == "cuda" and int(_cudart.cudaHostRegister(ptr, size, _PORTABLE)):
         _C._unregister_host_memory(ptr)
         return _INVALID_PARAM
     return 0
@@ -24,7 +26,7 @@ def npuHostRegister(ptr: int, size: int, flags: int) -> int:
 def npuHostUnregister(ptr: int) -> int:
     if not _C._unregister_host_memory(ptr):
         return _INVALID_PARAM
-    failed = _C._engine_name() == "cuda" and int(torch._C._cudart.cudaHostUnregister(ptr))
+    failed = _C._engine_name() == "cuda" and int(_cudart.cudaHostUnregister(ptr))
     return _INVALID_PARAM if failed else 0
 
 

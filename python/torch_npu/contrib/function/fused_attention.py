@@ -30,7 +30,7 @@ def npu_fused_attention(
 
     def heads(kernel: Tensor, bias: Tensor) -> Tensor:
         rows = torch.addmm(bias, hidden_states, kernel).unflatten(1, (-1, _HEAD_SIZE))
-        return rows.unflatten(0, (-1, attention_mask.size(3))).transpose(1, 2)
+        return torch.unflatten(rows, 0, (-1, attention_mask.size(3))).transpose(1, 2)
 
     scores = heads(query_kernel, query_bias) @ heads(key_kernel, key_bias).mT
     weights = torch.add(attention_mask, scores, alpha=scale).softmax(3).to(scores.dtype)

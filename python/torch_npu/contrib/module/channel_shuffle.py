@@ -15,7 +15,7 @@ class ChannelShuffle(nn.Module):
 
     def forward(self, x1: Tensor, x2: Tensor) -> Tensor | tuple[Tensor, ...]:
         joined = torch.cat([x1, x2], 1).narrow(1, 0, self.in_channels)
-        shuffled = joined.unflatten(1, (self.groups, -1)).transpose(1, 2).flatten(1, 2)
+        shuffled = torch.unflatten(joined, 1, (self.groups, -1)).transpose(1, 2).flatten(1, 2)
         if not self.split_shuffle:
             return shuffled
         return tuple(

@@ -84,7 +84,7 @@ class MultiheadAttention(nn.Module):
         rows = rows.reshape(bsz, length, self.embed_dim)
         if extra:
             rows = torch.cat([rows, *(one.to(rows.dtype).expand(bsz, 1, -1) for one in extra)], 1)
-        return rows.unflatten(2, (self.num_heads, -1)).transpose(1, 2)
+        return torch.unflatten(rows, 2, (self.num_heads, -1)).transpose(1, 2)
 
     def forward(
         self,
