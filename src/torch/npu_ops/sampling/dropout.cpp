@@ -45,8 +45,9 @@ void masked_values(Op& op, In values, In mask, double p, Out y) {
   Op::result(y, values.dtype, values.shape);
   if (op.traces()) return;
   ops::Tensor factors;
-  ops::dropout_factors(op, op.dense(mask), 0, {0, 0}, {1, 1, values.numel()},
-                       static_cast<float>(scale_of_kept(1 - p)), factors);
+  ops::dropout_factors(op, {.mask = op.dense(mask).as<uint8_t>(), .mask_bytes = mask.numel()}, 0,
+                       {0, 0}, {1, 1, values.numel()}, static_cast<float>(scale_of_kept(1 - p)),
+                       factors);
   y = op.made(factors).view(values->sizes()).mul_(*values);
 }
 
