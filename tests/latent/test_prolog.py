@@ -177,6 +177,15 @@ def test_an_8_bit_query_and_tiled_cache_serve_attention(mode, dtype, share):
     assert_near(out[:, 0, 0], layer.attention(), share)
 
 
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_the_first_version():
+    layer = Layer()
+    query, rope, *caches = layer.run(torch_npu.npu_mla_prolog)
+    assert caches[1] is layer.caches[1]
+    for result, right in zip([query, rope, *layer.stored()], layer.expected(), strict=False):
+        assert_near(result, right)
+
+
 def test_a_packed_cache_holds_codes_rope_and_scales():
     layer = Layer(2)
     layer.slots = torch.arange(TOKENS)

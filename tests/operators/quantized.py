@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 HALVES = [torch.float16, torch.bfloat16]
 FLOATS = [torch.float32, *HALVES]
@@ -72,3 +72,17 @@ def check_with_gradient(function, formula, x, roundings):
     assert_close(result.detach().cpu(), expected.detach(), x.dtype, roundings)
     assert_close(ours.grad.cpu(), exact.grad, x.dtype, roundings)
     return grad, exact.grad
+
+
+def check_gradients(function, formula, inputs, roundings=2):
+    """Compares the results of both, each a tensor or a tuple, and the gradients of all inputs."""
+    ours = [one.npu().requires_grad_() for one in inputs]
+    exact = [one.double().requires_grad_() for one in inputs]
+    results, expected = tree_leaves(function(*ours)), tree_leaves(formula(*exact))
+    grads = [randn(*one.shape, dtype=one.dtype) for one in results]
+    torch.autograd.backward(results, to_npu(grads))
+    torch.autograd.backward(expected, [one.double() for one in grads])
+    pairs = [(one.grad, other.grad) for one, other in zip(ours, exact, strict=True)]
+    for actual, right in [*zip(results, expected, strict=True), *pairs]:
+        coarse = roundings if actual.element_size() == 2 else 10 * roundings
+        assert_close(actual.detach().cpu(), right.detach(), actual.dtype, coarse)

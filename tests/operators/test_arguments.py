@@ -100,7 +100,8 @@ def test_each_number_changes_the_result_or_is_refused(record):
     numbers = [
         argument
         for argument in record.op._schema.arguments
-        if nonsense(str(argument.type)) is None and argument.name not in record.hints
+        if nonsense(str(argument.type)) is None
+        and argument.name not in [*record.hints, "generator"]
     ]
     idle = [one.name for one in numbers if not any(has_an_effect(e, one) for e in examples(record))]
     assert idle == []

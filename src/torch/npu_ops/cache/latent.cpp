@@ -7,6 +7,7 @@
 #include "runtime/rule_table.h"
 #include "runtime/settings.h"
 #include "torch/npu_ops/cache/rows.h"
+#include "torch/npu_ops/core/copies.h"
 #include "torch/npu_ops/core/indices.h"
 #include "torch/npu_ops/core/record.h"
 #include "torch/npu_ops/quant/options.h"
@@ -120,6 +121,19 @@ void kv_rmsnorm_rope_cache_v2(Op& op, In kv, In gamma, In cos, In sin, In index,
                         c_kv_scale, epsilon, mode, unused, unused, rope, latent);
 }
 
+void kv_rmsnorm_rope_cache_functional(Op& op, In kv, In gamma, In cos, In sin, In index, In k_cache,
+                                      In ckv_cache, In k_rope_scale, In c_kv_scale, double epsilon,
+                                      std::string_view mode, MaybeInt k_dtype, MaybeInt ckv_dtype,
+                                      Out rope, Out latent, Out new_k_cache, Out new_ckv_cache) {
+  kv_rmsnorm_rope_cache_v2(op, kv, gamma, cos, sin, index, copy_into(op, k_cache, new_k_cache),
+                           copy_into(op, ckv_cache, new_ckv_cache), k_rope_scale, c_kv_scale,
+                           epsilon, mode, k_dtype, ckv_dtype, rope, latent);
+}
+
+constexpr const char* kLatentOptions =
+    ", *, Tensor? k_rope_scale=None, Tensor? c_kv_scale=None, Tensor? k_rope_offset=None, Tensor? "
+    "c_kv_offset=None, Tensor? v=None, float epsilon=1e-5, str cache_mode='Norm', bool "
+    "is_output_kv=False, int? k_cache_dtype=None, int? ckv_cache_dtype=None)";
 constexpr std::string_view kLatentExample =
     "half(1, 1, n, 576), half(512), half(1, 1, n, 64), half(1, 1, n, 64), arange(n)[None], half(1, "
     "1, 16, 64), half(1, 1, 16, 512)";
@@ -146,15 +160,26 @@ const Operator kKvRmsNormRopeCache({
 
 const Operator kKvRmsNormRopeCacheV2({
     .schema =
-        "npu_kv_rmsnorm_rope_cache_v2(Tensor kv, Tensor gamma, Tensor cos, Tensor sin, Tensor "
-        "index, Tensor(a!) k_cache, Tensor(b!) ckv_cache, *, Tensor? k_rope_scale=None, Tensor? "
-        "c_kv_scale=None, Tensor? k_rope_offset=None, Tensor? c_kv_offset=None, Tensor? v=None, "
-        "float epsilon=1e-5, str cache_mode='Norm', bool is_output_kv=False, int? "
-        "k_cache_dtype=None, int? ckv_cache_dtype=None) -> (Tensor, Tensor)",
+        {"npu_kv_rmsnorm_rope_cache_v2(Tensor kv, Tensor gamma, Tensor cos, Tensor sin, Tensor "
+         "index, Tensor(a!) k_cache, Tensor(b!) ckv_cache",
+         kLatentOptions, " -> (Tensor, Tensor)"},
     .summary =
         "`npu_kv_rmsnorm_rope_cache`, which returns only the rotated and the normalised values.",
     .examples = kLatentExample,
     .body = kv_rmsnorm_rope_cache_v2,
+    .unsupported = "k_rope_offset c_kv_offset v",
+    .hints = "is_output_kv",
+    .base_formats = kAllFamilies,
+});
+
+const Operator kKvRmsNormRopeCacheFunctional({
+    .schema =
+        {"npu_kv_rmsnorm_rope_cache_v2_functional(Tensor kv, Tensor gamma, Tensor cos, Tensor "
+         "sin, Tensor index, Tensor k_cache, Tensor ckv_cache",
+         kLatentOptions, " -> (Tensor, Tensor, Tensor, Tensor)"},
+    .summary = "`npu_kv_rmsnorm_rope_cache_v2` on copies of the caches, which it returns last.",
+    .examples = kLatentExample,
+    .body = kv_rmsnorm_rope_cache_functional,
     .unsupported = "k_rope_offset c_kv_offset v",
     .hints = "is_output_kv",
     .base_formats = kAllFamilies,

@@ -7,6 +7,7 @@
 #include "ops/core/limits.h"
 #include "torch/device/formats.h"
 #include "torch/npu_ops/cache/rows.h"
+#include "torch/npu_ops/core/copies.h"
 #include "torch/npu_ops/core/indices.h"
 #include "torch/npu_ops/core/record.h"
 
@@ -135,6 +136,66 @@ void gather_kv(Op& op, In key_cache, In value_cache, In tables, In seq_lens, In 
             /*gather=*/true);
 }
 
+void scatter_kv_functional(Op& op, In key, In value, In key_cache, In value_cache, In slots,
+                           MaybeText cache_mode, Out new_key_cache, Out new_value_cache) {
+  scatter_kv(op, key, value, copy_into(op, key_cache, new_key_cache),
+             copy_into(op, value_cache, new_value_cache), slots, cache_mode);
+}
+
+void gather_kv_functional(Op& op, In key_cache, In value_cache, In tables, In seq_lens, In key,
+                          In value, In seq_offset, bool cumulative, Out new_key, Out new_value) {
+  gather_kv(op, key_cache, value_cache, tables, seq_lens, copy_into(op, key, new_key),
+            copy_into(op, value, new_value), seq_offset, cumulative);
+}
+
+void reshape_and_cache_keys(Op& op, In key, In key_cache, In slots) {
+  op.check_tensor(slots, {kInt32});
+  Output unused;
+  scatter_keys(op, key, slots, key_cache, unused);
+}
+
+void load_kv_into(Op& op, In key_cache, In value_cache, In tables, In seq_lens, In seq_offset,
+                  bool cumulative, In key, In value, Out same_key, Out same_value) {
+  gather_kv(op, key_cache, value_cache, tables, seq_lens, key, value, seq_offset, cumulative);
+  same_key = *key;
+  same_value = *value;
+}
+
+// It waits for the lengths, which size its results.
+void load_kv(Op& op, In key_cache, In value_cache, In tables, In seq_lens, In seq_offset,
+             bool cumulative, Out key, Out value) {
+  op.check_tensor(seq_lens, {kInt32}, {{seq_lens.numel()}});
+  op.check_rank(tables, 2);
+  for (const Arg* cache : {&key_cache, &value_cache}) op.check_rank(*cache, 4);
+  const Size room = tables.shape[1] * key_cache.shape[1];
+  Size tokens = op.traces() ? op.unknown(seq_lens, /*is_size=*/true) : Size(0);
+  if (!op.traces() && !seq_lens.shape.empty()) {
+    for (const int64_t length : op.read(cumulative ? seq_lens->diff() : *seq_lens)) {
+      op.check(length >= 0 && length <= room, "context_lens must give lengths from 0 to ", room,
+               ", got ", length);
+      tokens = tokens + length;
+    }
+  }
+  const auto rows_of = [&](In cache, Out result) {
+    Op::result(result, cache.dtype, Shape{tokens} + cache.shape.from(2));
+    if (!op.traces()) result = cache->new_empty(plain(result.shape));
+    return Arg{{.dtype = result.dtype, .shape = result.shape, .name = "a result"}, *result};
+  };
+  gather_kv(op, key_cache, value_cache, tables, seq_lens, rows_of(key_cache, key),
+            rows_of(value_cache, value), seq_offset, cumulative);
+}
+
+constexpr const char* kLoadKvArguments =
+    "(Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor context_lens, *, Tensor? "
+    "seq_starts=None, bool cumsum=False";
+constexpr std::string_view kScatterKvExample =
+    "half(n, 2, 16), half(n, 2, 16), half(8, 16, 2, 16), half(8, 16, 2, 16), order(n), "
+    "cache_mode='Norm'";
+constexpr std::string_view kGatherKvExample =
+    "half(8, 16, 2, 16), half(8, 16, 2, 16), ints(8, n, 2), ints(1, n) + 1, half(n, 2, 16), "
+    "half(n, "
+    "2, 16), seq_offset=ints(1, n)";
+
 }  // namespace
 
 const Operator kReshapeAndCache({
@@ -152,8 +213,7 @@ const Operator kScatterKv({
               "compress_seq_offsets=None, Tensor? seq_lens=None, str? cache_mode='PA_NZ') -> ()",
     .summary = "Writes each token's key and value to its slot. The caches are tiled, unless "
                "`cache_mode` is `'Norm'` or None.",
-    .examples = "half(n, 2, 16), half(n, 2, 16), half(8, 16, 2, 16), half(8, 16, 2, 16), order(n), "
-                "cache_mode='Norm'",
+    .examples = kScatterKvExample,
     .body = scatter_kv,
     .unsupported = "compress_lens compress_seq_offsets seq_lens",
 });
@@ -175,9 +235,54 @@ const Operator kGatherKv({
               "is_seq_lens_cumsum=False) -> ()",
     .summary =
         "Fills `key` and `value` from the blocks of each item. Cumulative lengths start with 0.",
-    .examples = "half(8, 16, 2, 16), half(8, 16, 2, 16), ints(8, n, 2), ints(1, n) + 1, half(n, 2, "
-                "16), half(n, 2, 16), seq_offset=ints(1, n)",
+    .examples = kGatherKvExample,
     .body = gather_kv,
+});
+
+const Operator kScatterKvFunctional({
+    .schema =
+        "npu_scatter_pa_kv_cache_functional(Tensor key, Tensor value, Tensor key_cache, Tensor "
+        "value_cache, Tensor slot_mapping, *, Tensor? compress_lens=None, Tensor? "
+        "compress_seq_offsets=None, Tensor? seq_lens=None, str? cache_mode='PA_NZ') -> (Tensor, "
+        "Tensor)",
+    .summary = "`npu_scatter_pa_kv_cache` on copies of the caches, which it returns.",
+    .examples = kScatterKvExample,
+    .body = scatter_kv_functional,
+    .unsupported = "compress_lens compress_seq_offsets seq_lens",
+});
+
+const Operator kGatherKvFunctional({
+    .schema =
+        "npu_gather_pa_kv_cache_functional(Tensor key_cache, Tensor value_cache, Tensor "
+        "block_tables, Tensor seq_lens, Tensor key, Tensor value, *, Tensor? seq_offset=None, "
+        "bool is_seq_lens_cumsum=False) -> (Tensor, Tensor)",
+    .summary = "`npu_gather_pa_kv_cache` on copies of `key` and `value`, which it returns.",
+    .examples = kGatherKvExample,
+    .body = gather_kv_functional,
+});
+
+const Operator kReshapeAndCacheKeys({
+    .schema = "atb::_npu_reshape_and_cache_siso(Tensor key, Tensor(a!) key_cache, Tensor "
+              "slot_indices) -> ()",
+    .summary = "Writes each token's key to its slot.",
+    .examples = "half(n, 2, 16), half(8, 16, 2, 16), order(n)",
+    .body = reshape_and_cache_keys,
+});
+
+const Operator kLoadKv({
+    .schema = {"atb::npu_paged_cache_load", kLoadKvArguments, ") -> (Tensor, Tensor)"},
+    .summary = "`npu_gather_pa_kv_cache` into new tensors. It waits for the device, to size them.",
+    .examples = "half(8, 16, 2, 16), half(8, 16, 2, 16), ints(8, n, 2), ints(3, n) + 1",
+    .body = load_kv,
+});
+
+const Operator kLoadKvInto({
+    .schema = {"atb::npu_paged_cache_load.out", kLoadKvArguments,
+               ", Tensor(a!) key, Tensor(b!) value) -> (Tensor(a!), Tensor(b!))"},
+    .summary = "`npu_gather_pa_kv_cache`, which returns `key` and `value`.",
+    .examples = "half(8, 16, 2, 16), half(8, 16, 2, 16), ints(8, n, 2), ints(1, n) + 1, "
+                "key=half(n, 2, 16), value=half(n, 2, 16)",
+    .body = load_kv_into,
 });
 
 }  // namespace anynpu::backend::cache

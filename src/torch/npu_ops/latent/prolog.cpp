@@ -3,6 +3,7 @@
 #include "torch/npu_ops/latent/prolog.h"
 
 #include "runtime/settings.h"
+#include "torch/npu_ops/core/copies.h"
 #include "torch/npu_ops/core/record.h"
 
 namespace anynpu::backend::latent {
@@ -34,6 +35,12 @@ void prolog_v2(Op& op, Out query, Out rope, Out latent_cache, Out rope_cache, Ou
   query = results.query.values;
   rope = results.query_rope;
   scale = has_scale ? results.query.scales : latent_cache->new_zeros({1}, at::kFloat);
+}
+
+void prolog_v1(Op& op, Out query, Out rope, Out latent_cache, Out rope_cache) {
+  op.check_tensor(op.tensor("token_x"), {kBFloat16});
+  Output unused;
+  prolog_v2(op, query, rope, latent_cache, rope_cache, unused);
 }
 
 Prolog plan_v3(Op& op) {
@@ -85,12 +92,8 @@ void prolog_v3(Op& op, Out query, Out rope, Out scale, Out compressed, Out compr
 void prolog_v3_functional(Op& op, Out query, Out rope, Out scale, Out compressed,
                           Out compressed_scale, Out latent_cache, Out rope_cache) {
   Prolog prolog = plan_v3(op);
-  const auto copy = [&](Out result, In cache) {
-    Op::result(result, cache.dtype, cache.shape);
-    if (!op.traces()) result = cache->clone(c10::MemoryFormat::Contiguous);
-  };
-  copy(latent_cache, op.tensor("kv_cache"));
-  copy(rope_cache, op.tensor("kr_cache"));
+  copy_into(op, op.tensor("kv_cache"), latent_cache);
+  copy_into(op, op.tensor("kr_cache"), rope_cache);
   prolog.redirect(*latent_cache, *rope_cache);
   run_v3(op, prolog, query, rope, scale, compressed, compressed_scale);
 }
@@ -104,6 +107,14 @@ void prolog_v3_functional(Op& op, Out query, Out rope, Out scale, Out compressed
   "dequant_scale_w_uq_qr=None, Tensor? dequant_scale_w_dkv_kr=None, Tensor? " \
   "quant_scale_ckv=None, Tensor? quant_scale_ckr=None, Tensor? smooth_scales_cq=None, "
 
+constexpr const char* kV2Arguments = ANYNPU_PROLOG_WEIGHTS
+    "Tensor cache_index, Tensor kv_cache, Tensor kr_cache, *, " ANYNPU_PROLOG_SCALES
+    "float rmsnorm_epsilon_cq=1e-05, float rmsnorm_epsilon_ckv=1e-05, str "
+    "cache_mode=\"PA_BSND\") -> (Tensor, Tensor, Tensor kv_cache, Tensor kr_cache";
+constexpr std::string_view kV2Example =
+    "*(half(*shape).bfloat16() for shape in [(n, 32), (32, 16), (16, 48), (2, 16, 32), (32, 40), "
+    "(16,), (32,), (n, 8), (n, 8)]), arange(n), half(2, 16, 1, 32).bfloat16(), half(2, 16, 1, "
+    "8).bfloat16()";
 constexpr const char* kV3Options =
     ", *, Tensor? cache_index=None, " ANYNPU_PROLOG_SCALES
     "Tensor? actual_seq_len=None, Tensor? k_nope_clip_alpha=None, float rmsnorm_epsilon_cq=1e-05, "
@@ -127,17 +138,21 @@ constexpr std::string_view kV3Examples =
 
 }  // namespace
 
+const Operator kMlaProlog({
+    .schema = {"npu_mla_prolog", kV2Arguments, ")"},
+    .summary = "`npu_mla_prolog_v2` for a bfloat16 `token_x`, without its last result.",
+    .examples = kV2Example,
+    .body = prolog_v1,
+    .chips = kA2 | kA3,
+    .writes = "kv_cache kr_cache",
+    .deprecated = "npu_mla_prolog_v3",
+});
+
 const Operator kMlaPrologV2({
-    .schema =
-        "npu_mla_prolog_v2" ANYNPU_PROLOG_WEIGHTS
-        "Tensor cache_index, Tensor kv_cache, Tensor kr_cache, *, " ANYNPU_PROLOG_SCALES
-        "float rmsnorm_epsilon_cq=1e-05, float rmsnorm_epsilon_ckv=1e-05, str "
-        "cache_mode=\"PA_BSND\") -> (Tensor, Tensor, Tensor kv_cache, Tensor kr_cache, Tensor)",
+    .schema = {"npu_mla_prolog_v2", kV2Arguments, ", Tensor)"},
     .summary = "`npu_mla_prolog_v3` with its modes given by the dtypes. Returns the query, its "
                "rope part, both caches, and the query's scales.",
-    .examples = "*(half(*shape).bfloat16() for shape in [(n, 32), (32, 16), (16, 48), (2, 16, 32), "
-                "(32, 40), (16,), (32,), (n, 8), (n, 8)]), arange(n), half(2, 16, 1, "
-                "32).bfloat16(), half(2, 16, 1, 8).bfloat16()",
+    .examples = kV2Example,
     .body = prolog_v2,
     .chips = kA2 | kA3,
     .writes = "kv_cache kr_cache",

@@ -3,6 +3,7 @@
 #include "ops/recurrent/delta_rule.h"
 
 #include "ops/core/limits.h"
+#include "torch/npu_ops/core/copies.h"
 #include "torch/npu_ops/core/indices.h"
 #include "torch/npu_ops/core/record.h"
 
@@ -77,7 +78,7 @@ struct DeltaInputs {
   }
 };
 
-void recurrent_delta_rule(Op& op, Out out) {
+void decode_by_delta_rule(Op& op, In written, Out out) {
   const DeltaInputs in(op, "state");
   const Arg slots = op.tensor("ssm_state_indices"), accepted = op.tensor("num_accepted_tokens"),
             gk = op.tensor("gk");
@@ -97,12 +98,18 @@ void recurrent_delta_rule(Op& op, Out out) {
   const Tensor safe =
       checked_indices(op, *slots, {.bound = blocks, .otherwise = -1},
                       "ssm_state_indices must name one of the {bound} states, got {value}");
-  ops::DeltaRule kernel = in.kernel(op, in.states, *out);
+  ops::DeltaRule kernel = in.kernel(op, written, *out);
   kernel.gk = op.dense(gk).as<float>();
   kernel.slots = op.dense("the slots", safe).as<int64_t>();
   kernel.accepted = op.dense(accepted).as<int32_t>();
   kernel.report = op.reporter("num_accepted_tokens must be from 1 to below {bound}, got {value}");
   if (!out.shape.empty()) op.launch(kernel);
+}
+
+void recurrent_delta_rule(Op& op, Out out) { decode_by_delta_rule(op, op.tensor("state"), out); }
+
+void recurrent_delta_rule_functional(Op& op, Out out, Out state) {
+  decode_by_delta_rule(op, copy_into(op, op.tensor("state"), state), out);
 }
 
 void chunk_delta_rule(Op& op, Out out, Out final_state) {
@@ -121,20 +128,34 @@ void chunk_delta_rule(Op& op, Out out, Out final_state) {
   op.launch(in.kernel(op, final_state, *out));
 }
 
+constexpr const char* kDecodingOptions =
+    ", *, Tensor? beta=None, float? scale=None, Tensor? actual_seq_lengths=None, Tensor? "
+    "ssm_state_indices=None, Tensor? num_accepted_tokens=None, Tensor? g=None, Tensor? gk=None)";
+constexpr std::string_view kDecodingExample =
+    "half(n, 1, 8).bfloat16(), half(n, 1, 8).bfloat16(), half(n, 2, 4).bfloat16(), half(16, 2, 4, "
+    "8).bfloat16(), scale=0.5, actual_seq_lengths=ints(1, n) + 1, ssm_state_indices=order(n), "
+    "num_accepted_tokens=ints(1, n) + 1, g=-full(n, 2)";
+
 }  // namespace
 
 const Operator kRecurrentDeltaRule({
-    .schema = "npu_recurrent_gated_delta_rule(Tensor query, Tensor key, Tensor value, Tensor(a!) "
-              "state, *, Tensor? beta=None, float? scale=None, Tensor? actual_seq_lengths=None, "
-              "Tensor? ssm_state_indices=None, Tensor? num_accepted_tokens=None, Tensor? g=None, "
-              "Tensor? gk=None) -> Tensor",
+    .schema =
+        {"npu_recurrent_gated_delta_rule(Tensor query, Tensor key, Tensor value, Tensor(a!) state",
+         kDecodingOptions, " -> Tensor"},
     .summary = "[The gated delta rule](fused-ops.md#the-gated-delta-rule) for decoding. Each token "
                "leaves its state in `state[ssm_state_indices[token]]`. `scale`, the lengths and "
                "the indices are required.",
-    .examples = "half(n, 1, 8).bfloat16(), half(n, 1, 8).bfloat16(), half(n, 2, 4).bfloat16(), "
-                "half(16, 2, 4, 8).bfloat16(), scale=0.5, actual_seq_lengths=ints(1, n) + 1, "
-                "ssm_state_indices=order(n), num_accepted_tokens=ints(1, n) + 1, g=-full(n, 2)",
+    .examples = kDecodingExample,
     .body = recurrent_delta_rule,
+});
+
+const Operator kRecurrentDeltaRuleFunctional({
+    .schema = {"npu_recurrent_gated_delta_rule_functional(Tensor query, Tensor key, Tensor value, "
+               "Tensor state",
+               kDecodingOptions, " -> (Tensor, Tensor)"},
+    .summary = "`npu_recurrent_gated_delta_rule` on a copy of `state`, which it returns last.",
+    .examples = kDecodingExample,
+    .body = recurrent_delta_rule_functional,
 });
 
 const Operator kChunkDeltaRule({
