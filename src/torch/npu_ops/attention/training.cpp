@@ -1,5 +1,7 @@
 // npu_fusion_attention in its three versions, and their gradients.
 
+#include "torch/npu_ops/attention/training.h"
+
 #include "runtime/rule_table.h"
 #include "runtime/settings.h"
 #include "torch/npu_ops/attention/arguments.h"

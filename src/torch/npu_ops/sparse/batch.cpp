@@ -3,6 +3,7 @@
 #include "ops/cast/cast.h"
 #include "ops/index/checks.h"
 #include "runtime/settings.h"
+#include "torch/npu_ops/attention/chunks.h"
 
 namespace anynpu::backend::sparse {
 
@@ -131,12 +132,7 @@ void Batch::place() {
 }
 
 std::vector<Range> Batch::chunks(int64_t each) const {
-  const int64_t budget = op_.on_host() ? 1 << 21 : 1 << 26, count = places_.size(0);
-  const int64_t step = std::max<int64_t>(budget / each, 1);
-  std::vector<Range> all;
-  for (int64_t begin = 0; begin < count; begin += step)
-    all.push_back({begin, std::min(step, count - begin)});
-  return all;
+  return attention::chunks(op_, places_.size(0), each);
 }
 
 Tensor Batch::part(const Tensor& tensor, Range queries) const {
