@@ -1,7 +1,7 @@
 // ATB's decoding from a paged cache of int8 codes, or of MLA's latents and their rope parts.
 
 #include "torch/npu_ops/attention/atb.h"
-#include "torch/npu_ops/attention/chunks.h"
+#include "torch/npu_ops/attention/page_table.h"
 #include "torch/npu_ops/attention/pages.h"
 #include "torch/npu_ops/core/record.h"
 
@@ -37,21 +37,19 @@ void int8_paged_attention(Op& op, In query, In key_cache, In value_cache, int64_
   check_block_table(op, table, key_cache.shape[1], keys);
   if (op.traces()) return;
 
-  const Pages pages(op, *table, key_cache.shape[0], key_cache.shape[1], keys);
-  const Tensor key = pages.gather(*key_cache, key_heads)[0];
-  const Tensor value = pages.gather(*value_cache, key_heads)[0];
+  const PageTable pages(op, table, key_cache, keys);
   const auto grouped = [&](In values) { return values->reshape({key_heads, -1, 1}); };
   const Tensor queries = query->unflatten(1, {key_heads, heads / key_heads}).to(at::kFloat);
   const Tensor factor = grouped(key_scale).mul(scale), results = queries.new_zeros(queries.sizes());
-  for (int64_t i = -1; const Range tokens : pages.ranges()) {
-    ++i;
-    if (tokens.size == 0) continue;
-    const Tensor weights = queries[i].bmm(part_of(key, 1, tokens).to(at::kFloat).mT()).mul_(factor);
+  for (int64_t i = 0; i < keys.count; ++i) {
+    if (keys[i] == 0) continue;
+    const Tensor weights =
+        queries[i].bmm(pages.sequence(key_cache, i, key_heads).mT()).mul_(factor);
     const Tensor sum =
         weights.sub_(weights.amax(2, /*keepdim=*/true)).exp_().sum(2, /*keepdim=*/true);
     results[i].copy_(weights.mul_(kLargestCode)
                          .round_()
-                         .bmm(part_of(value, 1, tokens).to(at::kFloat))
+                         .bmm(pages.sequence(value_cache, i, key_heads))
                          .div_(sum));
   }
   out->copy_(results.mul_(grouped(value_scale).div(kLargestCode)).flatten(1, 2));
@@ -84,15 +82,15 @@ void latent_attention(Op& op, Out out) {
   if (output.present()) out = *output;
   if (op.traces() || query.shape.empty()) return;
 
-  const Pages pages(op, *table, latents.shape[0], latents.shape[1], keys);
-  const Tensor value = pages.gather(*latents, key_heads);
+  if (!output.present()) out = query->new_empty(query->sizes());
   const Problem problem{.query = with_rope(heads_in(query, heads), heads_in(query_rope, heads)),
-                        .key = with_rope(value, pages.gather(*ropes, key_heads)),
-                        .value = value,
                         .scale = given["qk_scale"].toDouble(),
-                        .sequences = packed_sequences(rows.ranges(), pages.ranges())};
-  const Tensor result = forward(problem).out[0].transpose(0, 1);
-  out = output.present() ? output->copy_(result) : result;
+                        .sequences = packed_sequences(rows.ranges(), keys.ranges())};
+  const Pages::Cache values{latents->transpose(1, 2)};
+  attend_to_pages(
+      op, problem,
+      {.table = *table, .key = values, .key_rope = {ropes->transpose(1, 2)}, .value = values},
+      heads_in(out, heads));
 }
 
 constexpr const char* kLatentArguments =

@@ -1,6 +1,6 @@
 // Attention to compressed keys, whose weights rank the blocks of the original keys.
 
-#include "torch/npu_ops/attention/pages.h"
+#include "torch/npu_ops/attention/page_table.h"
 #include "torch/npu_ops/attention/training.h"
 #include "torch/npu_ops/core/record.h"
 #include "torch/npu_ops/sparse/native.h"
@@ -178,18 +178,16 @@ void decode_and_rank(Op& op, Out out, Out indices) {
   out = in.query->new_empty({in.rows.count, in.heads, in.value_size});
   indices = in.query->new_empty({in.rows.count, in.key_heads, ranking.count}, at::kInt);
   ranking.prepare(*in.query);
-  const attention::Pages pages(op, *in.table, in.key.shape[0], in.key.shape[1], in.keys);
+  const attention::PageTable pages(op, in.table, in.key, in.keys);
   const Tensor query = in.query->flatten(0, -3);
-  const Tensor key = pages.gather(*in.key, in.key_heads)[0];
-  const Tensor value = pages.gather(*in.value, in.key_heads)[0];
-  for (int64_t i = 0; const Range keys : pages.ranges()) {
-    const Attended found(in, query.narrow(0, i, 1), part_of(key, 1, keys).to(at::kFloat),
-                         part_of(value, 1, keys).to(at::kFloat), {});
+  for (int64_t i = 0; i < in.keys.count; ++i) {
+    const Attended found(in, query.narrow(0, i, 1), pages.sequence(in.key, i, in.key_heads),
+                         pages.sequence(in.value, i, in.key_heads), {});
     out->narrow(0, i, 1).copy_(found.out);
     const Tensor importance = ranking.importance(found.weights, blocks[i]);
     importance.slice(2, 0, 1).fill_(kInfinity);
     importance.slice(2, -2).fill_(kInfinity);
-    indices->narrow(0, i++, 1).copy_(ranking.best(importance));
+    indices->narrow(0, i, 1).copy_(ranking.best(importance));
   }
 }
 

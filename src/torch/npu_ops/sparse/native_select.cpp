@@ -2,6 +2,7 @@
 
 #include <ATen/ops/arange.h>
 
+#include "torch/npu_ops/attention/page_table.h"
 #include "torch/npu_ops/core/indices.h"
 #include "torch/npu_ops/core/record.h"
 #include "torch/npu_ops/sparse/native.h"
@@ -28,7 +29,8 @@ class SelectedBlocks {
 
   // The members below need a real call, and this first.
   void place() {
-    const int64_t tokens = in_.query.shape[0], room = paged() ? in_.table->size(1) * page() : 0;
+    const int64_t tokens = in_.query.shape[0],
+                  room = paged() ? in_.table->size(1) * in_.key->size(1) : 0;
     std::vector<int64_t> table(2 * tokens);
     const std::vector<Range> keys = paged() ? in_.keys.ranges(room) : in_.keys.ranges();
     for (size_t i = 0; const Range rows : in_.rows.ranges()) {
@@ -44,11 +46,7 @@ class SelectedBlocks {
                     "topk_indices must be -1 or name a block of its sequence, got {value}");
     // The first -1 ends a list.
     starts_ = starts.where(inside.logical_not().cumsum(2).eq(0), length_);
-    if (!paged()) return;
-    const Tensor used = at::arange(0, room, page(), both.options()).lt(length_.view({tokens, 1}));
-    blocks_ =
-        checked_indices(op_, in_.table->narrow(0, 0, tokens).mul(used), {.bound = in_.key.shape[0]},
-                        "block_table must name one of the cache's {bound} blocks, got {value}");
+    if (paged()) pages_.emplace(op_, in_.table, in_.key, in_.keys);
   }
 
   std::vector<Range> runs() const {
@@ -64,8 +62,7 @@ class SelectedBlocks {
                                 .flatten(2);
     const Tensor hidden = position.ge(part_of(length_, 0, tokens));
     Tensor slot = position.add(part_of(first_, 0, tokens)).masked_fill_(hidden, 0);
-    if (paged())
-      slot = slot.remainder(page()).add_(blocks_.take(slot.floor_divide(page())), page());
+    if (paged()) slot = pages_->slots(slot);
     const int64_t heads = in_.key_heads;
     return Selection(at::arange(heads, slot.options())
                          .unsqueeze(1)
@@ -86,7 +83,6 @@ class SelectedBlocks {
 
  private:
   bool paged() const { return in_.table.present(); }
-  int64_t page() const { return in_.key.shape[1]; }
 
   Op& op_;
   const Operands& in_;
@@ -94,7 +90,7 @@ class SelectedBlocks {
   int64_t size_, count_;
   Tensor first_, length_;  // Of each token's sequence: [T, 1, 1].
   Tensor starts_;  // Of each block in its sequence. One that is not there starts at the end.
-  Tensor blocks_;  // The block table, safe to index with.
+  std::optional<attention::PageTable> pages_;
 };
 
 // The statistics are written only if they are declared.
