@@ -97,7 +97,9 @@ def test_conjugated_views():
 @each_example(computes)
 def test_a_subclass_gets_the_results_and_the_writes(example):
     pairs = each_tensor(lambda tensor: TwoTensor(tensor, tensor.clone()), example.on("npu"))
-    draws = example.record.form == "composite" and any(word in example.record.name for word in ("dropout", "exponential"))
+    draws = example.record.form == "composite" and any(
+        word in example.record.name for word in ("dropout", "exponential")
+    )
     if "keep_prob" in pairs or draws or example.record.on_cpu:
         pytest.skip("TwoTensor needs two equal calls, and no value read from it")
     results = example.record.op(**pairs)

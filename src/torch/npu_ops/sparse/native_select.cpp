@@ -117,7 +117,9 @@ void attend_to_blocks(Op& op, const Operands& in, Out out, Out max, Out sum) {
     const Tensor largest = weights.amax(2, /*keepdim=*/true).clamp_min_(-attention::kLargest);
     const Tensor total = weights.sub_(largest).exp_().sum(2, /*keepdim=*/true);
     total.masked_fill_(total.eq(0), attention::kLargest);
-    write(out, weights.bmm(selection.of(value).to(at::kFloat)).div_(total));
+    // Ascend multiplies the values by weights of their own dtype.
+    weights.copy_(weights.div_(total).to(value.dtype()));
+    write(out, weights.bmm(selection.of(value).to(at::kFloat)));
     write(max, largest);
     write(sum, total);
   }
