@@ -42,7 +42,7 @@ def test_adapters(shrinks, name):
         torch_npu.npu_batch_gather_matmul_ if name[-1] == "_" else torch_npu.npu_batch_gather_matmul
     )
     assert function(y, *tensors, 1, 0.25, 8, 48) is y
-    assert_close(y.cpu(), exact, torch.float16)
+    assert_close(y.cpu(), exact, torch.float16, 3)
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4", "mx"])

@@ -11,9 +11,9 @@ namespace {
 
 constexpr int64_t kGatheredAtOnce = int64_t{1} << 24;
 
-// Each of the [rows, K, 1] columns, multiplied by the [N, K] matrix that its index names.
-Tensor by_own_matrix(const Tensor& matrices, const Tensor& indices, const Tensor& columns) {
-  return matrices.index_select(0, indices).to(at::kFloat).bmm(columns);
+// Each of the [rows, 1, K], by the [N, K] matrix that its index names. Ascend rounds each product.
+Tensor by_own_matrix(const Tensor& rows, const Tensor& matrices, const Tensor& indices) {
+  return rows.bmm(matrices.index_select(0, indices).mT());
 }
 
 void add_adapters(Op& op, In self, In x, In up, In indices, In down, int64_t layer, double scale,
@@ -50,9 +50,9 @@ void add_adapters(Op& op, In self, In x, In up, In indices, In down, int64_t lay
   for (int64_t first = 0; first < tokens; first += step) {
     const Group run{0, first, first + step};
     const Tensor named = run.of(chosen).clamp_min(0);
-    Tensor columns = run.of(*x).to(at::kFloat).unsqueeze(2);
-    if (down.present()) columns = by_own_matrix(down->select(1, layer), named, columns);
-    const Tensor updates = by_own_matrix(up->select(1, layer), named, columns).squeeze(2);
+    Tensor rows = run.of(*x).unsqueeze(1);
+    if (down.present()) rows = by_own_matrix(rows, down->select(1, layer), named);
+    const Tensor updates = by_own_matrix(rows, up->select(1, layer), named).squeeze(1);
     run.of(*self)
         .narrow(1, offset, int64_t{outputs})
         .add_(updates.mul_(scale).masked_fill_(run.of(chosen).lt(0).unsqueeze(1), 0));
