@@ -124,6 +124,35 @@ def test_a_graph_follows_the_lengths_on_the_device():
     assert torch.equal(out, deepseek_layer(query, keys, length))
 
 
+@pytest.mark.parametrize("layouts", LAYOUTS)
+@pytest.mark.parametrize("value_is", ["the key", "packed", "codes"])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+def test_a_cache_of_packed_rows(dtype, value_is, layouts):
+    batch = Batch([(4, 30), (2, 3), (3, 9)], layouts)
+    query, (indices, seen) = batch.per_query(2, 22), batch.choose(6)
+
+    def packed():
+        codes, rope = (batch.per_key(1, 16) * 30).clamp(-127, 127).to(dtype), batch.per_key(1, 6)
+        scales = batch.per_key(1, 2, dtype=torch.float32) / 30
+        rows = torch.cat([x.view(torch.uint8) for x in (codes, rope, scales)], 3).view(dtype)
+        return rows, codes, scales.repeat_interleave(8, 3), rope
+
+    rows, codes, scales, rope = packed()
+    key = cache = batch.cache(rows)
+    keys = torch.cat([codes.double() * scales, rope], 3)
+    if value_is != "the key":
+        rows, codes, own, _ = packed()
+        cache, scales = (
+            (batch.cache(rows), own) if value_is == "packed" else (batch.cache(codes), scales)
+        )
+    out = torch_npu.npu_kv_quant_sparse_flash_attention(
+        *(batch.queries(query).npu(), key, cache, batch.queries(indices).npu(), SCALE, 2, 2),
+        **batch.options("kv") | {"tile_size": 8, "rope_head_dim": 6},
+    )
+    expected = attend(query, keys, codes.double() * scales, SCALE, seen)[0]
+    assert_close(out, batch.queries(expected), HALF)
+
+
 def test_memory_does_not_grow_with_queries_times_keys():
     tokens, keys = 16384, 1 << 20
     query, key = randn(1, tokens, 1, 8).npu(), randn(1, keys, 1, 8).npu()
@@ -174,3 +203,14 @@ def test_blocks_and_their_gradients(rows, keys, layout):
         grads, torch.autograd.grad(expected, exact, grad), uses, strict=True
     ):
         assert_close(ours, laid_out(right, used), HALF)
+
+
+def test_a_replay_follows_the_mask_and_reads_no_hidden_block():
+    query, key = randn(1, 1, 4, 16), randn(1, 1, 8, 16)
+    inputs = query.npu(), *[key.npu()] * 2, torch.ones(1, 1, 1, 2, dtype=torch.int8).npu()
+    options = {"q_input_layout": "BNSD", "kv_input_layout": "BNSD", "scale_value": SCALE}
+    with torch.npu.graph(graph := torch.npu.NPUGraph()):
+        out, _ = torch_npu.npu_block_sparse_attention(*inputs, [4, 4], **options)
+    inputs[1][:, :, :4], inputs[3][..., 0] = torch.nan, 0
+    graph.replay()
+    assert_close(out, reference(query, key[:, :, 4:], key[:, :, 4:], SCALE)[0], HALF)

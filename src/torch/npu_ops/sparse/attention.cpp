@@ -1,6 +1,7 @@
 // Attention to the keys that each query selects, a bounded number of queries at a time.
 
 #include <ATen/ops/bmm.h>
+#include <ATen/ops/cat.h>
 
 #include <bit>
 
@@ -14,6 +15,7 @@ using attention::kLargest;
 using attention::Statistics;
 
 constexpr int64_t kAbsorbed = 2;  // The attention_mode of MLA.
+constexpr int64_t kByTile = 2;    // The only key_quant_mode and value_quant_mode.
 
 // The arguments that say which keys are read.
 struct Indices {
@@ -87,10 +89,14 @@ struct SparseForward {
 };
 
 // In MLA the values are the keys without their rope part, and need not be read again.
+bool starts_as(In value, In key) {
+  return value->is_alias_of(*key) && value->strides() == key->strides() &&
+         value->storage_offset() == key->storage_offset();
+}
+
 Tensor selected_values(In value, In key, const Tensor& keys, const Selection& selection) {
-  const bool same = value->is_alias_of(*key) && value->strides() == key->strides() &&
-                    value->storage_offset() == key->storage_offset();
-  return same ? keys.narrow(2, 0, value.shape[-1]) : selection.of(*value).to(at::kFloat);
+  return starts_as(value, key) ? keys.narrow(2, 0, value.shape[-1])
+                               : selection.of(*value).to(at::kFloat);
 }
 
 void sparse_attention(Op& op, Out out, Out max, Out sum) {
@@ -119,6 +125,78 @@ void sparse_attention(Op& op, Out out, Out max, Out sum) {
   if (!wants_statistics) return;
   max = statistics.max;
   sum = statistics.sum;
+}
+
+// A cache whose rows hold 8-bit codes, the bytes of the rope part, and those of a float32 scale for
+// each tile of codes.
+struct PackedRows {
+  PackedRows(Op& call, In query) : op(call), rope_dtype(to_scalar_type(query.dtype)) {
+    op.check_between("rope_head_dim", rope, 1, query.shape[-1] - 1);
+    latent = query.shape[-1] - rope;
+    op.check(tile > 0 && latent % tile == 0, "tile_size must divide the ", latent,
+             " channels that are not rope, got ", tile);
+    width = latent + 2 * rope + 4 * (latent / tile);
+  }
+
+  DType check(In cache) const {
+    const DType dtype = check_codes(op, cache);
+    const std::string argument = concat(cache.name, "_dtype");
+    op.check(dtype == kHiFloat8 || !op.arguments().given(argument), "The ", argument,
+             " is only used to support hifloat8, got ", dtype);
+    return dtype;
+  }
+
+  static Tensor field(const Tensor& rows, int64_t begin, int64_t end, c10::ScalarType dtype) {
+    return rows.slice(2, begin, end).clone(c10::MemoryFormat::Contiguous).view(dtype);
+  }
+  Tensor ropes(const Tensor& rows) const {
+    return field(rows, latent, latent + 2 * rope, rope_dtype).to(at::kFloat);
+  }
+  Tensor latents(const Tensor& rows, DType dtype, const Tensor& with_scales) const {
+    const Tensor scales = field(with_scales, latent + 2 * rope, width, at::kFloat);
+    return decoded(op, rows.narrow(2, 0, int64_t{latent}), dtype)
+        .unflatten(2, {-1, tile})
+        .mul_(scales.unsqueeze(3))
+        .flatten(2);
+  }
+
+  Op& op;
+  c10::ScalarType rope_dtype;
+  int64_t rope = op.arguments()["rope_head_dim"].toInt();
+  int64_t tile = op.arguments()["tile_size"].toInt();
+  Size latent, width;
+};
+
+void quantized_sparse_attention(Op& op, Out out) {
+  SparseForward plan(op);
+  for (const char* name : {"key_quant_mode", "value_quant_mode"})
+    op.check_between(name, op.arguments()[name].toInt(), kByTile, kByTile);
+  const PackedRows packed(op, plan.query);
+  const Arg key = op.tensor("key"), value = op.tensor("value");
+  const DType dtype = packed.check(key);
+  op.check(packed.check(value) == dtype, "value must have the key's dtype, ", dtype, ", got ",
+           value.dtype);
+  op.check_shape(key, plan.batch.for_keys({1, packed.width}));
+  op.check_tensor(value, {key.dtype}, {key.shape, key.shape.with_size(-1, packed.latent)});
+  Op::result(out, plan.query.dtype, plan.query.shape.with_size(-1, packed.latent));
+  if (op.traces()) return;
+
+  plan.check_limits();
+  plan.batch.limit(packed.latent == 512 && packed.rope == 64 && packed.tile == 128, "got ",
+                   plan.query, ", rope_head_dim ", packed.rope, " and tile_size ", packed.tile);
+  plan.batch.limit(plan.indices.run <= 16 && (dtype != kHiFloat8 || plan.indices.keys == 2048),
+                   "got ", plan.indices.given, " and sparse_block_size ", plan.indices.run);
+  const Tensor queries = plan.query->contiguous();
+  plan.run(out, [&](Range chunk, const Selection& selection) {
+    const Tensor rows = selection.of(*key), latents = packed.latents(rows, dtype, rows);
+    Tensor values = latents;
+    if (!starts_as(value, key)) {
+      const Tensor own = selection.of(*value);
+      values = packed.latents(own, dtype, value.shape == key.shape ? own : rows);
+    }
+    return std::array{plan.batch.part(queries, chunk).to(at::kFloat),
+                      at::cat({latents, packed.ropes(rows)}, 2), values};
+  });
 }
 
 void sparse_attention_grad(Op& op, Out dquery, Out dkey, Out dvalue, Out dquery_rope,
@@ -234,6 +312,28 @@ const Operator kSparseAttention({
                           "actual_seq_lengths_query actual_seq_lengths_kv 0 1 2",
                  .formula = sparse_attention_formula},
     .base_formats = kAllFamilies,
+});
+
+const Operator kQuantizedSparseAttention({
+    .schema =
+        "npu_kv_quant_sparse_flash_attention(Tensor query, Tensor key, Tensor value, Tensor "
+        "sparse_indices, float scale_value, int key_quant_mode, int value_quant_mode, *, Tensor? "
+        "key_dequant_scale=None, Tensor? value_dequant_scale=None, Tensor? block_table=None, "
+        "Tensor? actual_seq_lengths_query=None, Tensor? actual_seq_lengths_kv=None, int "
+        "sparse_block_size=1, str layout_query=\"BSND\", str layout_kv=\"BSND\", int "
+        "sparse_mode=3, int pre_tokens=9223372036854775807, int next_tokens=9223372036854775807, "
+        "int attention_mode=0, int quant_scale_repo_mode=1, int tile_size=128, int "
+        "rope_head_dim=64, int? key_dtype=None, int? value_dtype=None, Tensor? sinks=None) -> "
+        "Tensor",
+    .summary = "`npu_sparse_flash_attention` to a cache of [packed 8-bit "
+               "rows](latent-attention.md#the-prologues). `query` ends with its rope part, which "
+               "the output lacks. A `value` of codes alone takes the key's scales.",
+    .examples = "half(n, 3, 2, 24), torch.cat([int8(n, 8, 1, 16), half(n, 8, 1, "
+                "8).view(torch.int8), full(n, 8, 1, 2).view(torch.int8)], 3), int8(n, 8, 1, 16), "
+                "ints(8, n, 3, 1, 4), 0.05, 2, 2, attention_mode=2, tile_size=8, rope_head_dim=8",
+    .body = quantized_sparse_attention,
+    .chips = kFromA2,
+    .unsupported = "key_dequant_scale value_dequant_scale quant_scale_repo_mode",
 });
 
 }  // namespace anynpu::backend::sparse

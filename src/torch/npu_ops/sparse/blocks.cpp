@@ -1,27 +1,15 @@
-// Block-sparse attention: dense attention under a mask that is expanded a few rows at a time.
-
-#include <ATen/ops/arange.h>
+// Block-sparse attention: each block of queries attends to a copy of the keys that it selects.
 
 #include "runtime/rule_table.h"
+#include "torch/graph/graph.h"
 #include "torch/npu_ops/attention/arguments.h"
 #include "torch/npu_ops/core/record.h"
+#include "torch/npu_ops/sparse/tiles.h"
 
 namespace anynpu::backend::sparse {
 namespace {
 
 using attention::Lengths;
-using attention::Problem;
-using attention::Range;
-
-// Some queries of one sequence, and all its keys.
-struct Strip : attention::Sequence {
-  Tensor rows_of(const Tensor& heads) const {
-    return heads.narrow(0, items.begin, 1).narrow(2, rows.begin, rows.size);
-  }
-  Tensor keys_of(const Tensor& heads) const {
-    return heads.narrow(0, items.begin, 1).narrow(2, keys.begin, keys.size);
-  }
-};
 
 // The plan that both directions share.
 class BlockSparse {
@@ -46,25 +34,20 @@ class BlockSparse {
   const Arg& query() const { return query_; }
   const Arg& key() const { return key_; }
   Shape logsumexp_shape() const { return query_.shape.with_size(-1, 1); }
-  // Of a tensor in the query's or the key's layout, as [B, N, S, D].
-  Tensor heads_of(const Tensor& tensor) const { return layout_.view(tensor, 1); }
 
-  void for_each_strip(c10::function_ref<void(const Strip&, const Problem&)> visit) const {
-    const int64_t budget = op_.on_host() ? 1 << 22 : 1 << 27;
+  Tiling tiling() const {
+    const bool packed = layout_.packed();
     // Padded sequences all start at 0, each in its own item.
-    const auto starts = layout_.packed() ? std::nullopt : std::optional<int64_t>(0);
-    const std::vector<Range> rows = rows_.ranges(starts), keys = columns_.ranges(starts);
-    for (int64_t i = 0; i < rows_.count; ++i) {
-      if (keys[i].size == 0) continue;
-      const Range all = rows[i];
-      const int64_t step = std::max<int64_t>(budget / (queries_[1] * keys[i].size), 64);
-      for (int64_t row = 0; row < all.size; row += step) {
-        const Strip strip{{{layout_.packed() ? 0 : i, 1},
-                           {all.begin + row, std::min(step, all.size - row)},
-                           keys[i]}};
-        visit(strip, problem_of(strip, i, row));
-      }
-    }
+    const auto starts = packed ? std::nullopt : std::optional<int64_t>(0);
+    return {.mask = *mask_,
+            .block = block_,
+            .packed = packed,
+            .queries = {queries_[1], queries_[2], rows_.ranges(starts)},
+            .keys = {keys_[1], keys_[2], columns_.ranges(starts)},
+            .query = query_->contiguous(),
+            .key = key_->contiguous(),
+            .value = value_->contiguous(),
+            .scale = op_.arguments()["scale_value"].toDouble()};
   }
 
  private:
@@ -107,22 +90,6 @@ class BlockSparse {
               "got heads of size ", queries_[3], " and blocks of ", block_[1], " keys");
   }
 
-  Problem problem_of(const Strip& strip, int64_t sequence, int64_t first_row) const {
-    const auto blocks = [&](int64_t begin, int64_t count, int64_t size) {
-      return at::arange(begin, begin + count, mask_->options().dtype(at::kLong))
-          .floor_divide_(size);
-    };
-    return {.query = strip.rows_of(heads_of(*query_)),
-            .key = strip.keys_of(heads_of(*key_)),
-            .value = strip.keys_of(heads_of(*value_)),
-            .scale = op_.arguments()["scale_value"].toDouble(),
-            .sequences = {{{0, 1}, {0, strip.rows.size}, {0, strip.keys.size}}},
-            .hidden = mask_->narrow(0, sequence, 1)
-                          .index_select(2, blocks(first_row, strip.rows.size, block_[0]))
-                          .eq(0)
-                          .index_select(3, blocks(0, strip.keys.size, block_[1]))};
-  }
-
   Op& op_;
   attention::Layout layout_;
   Arg query_ = op_.tensor("query"), key_ = op_.tensor("key"), value_ = op_.tensor("value");
@@ -131,6 +98,16 @@ class BlockSparse {
   Lengths rows_, columns_;
   std::array<int64_t, 2> block_{128, 128};
 };
+
+// The host reads the mask, so a graph does that at each replay.
+void for_each_batch(Op& op, Tiling tiling, std::function<void(const TileBatch&)> visit) {
+  auto launch = [tiling = std::move(tiling), visit = std::move(visit), name = op.name()] {
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::DispatchKey::AutocastPrivateUse1);
+    tiling.for_each_batch(TorchCall(name, tiling.mask), visit);
+  };
+  if (graph_of(op.stream()) == nullptr) return launch();
+  run_at_replay(op.stream(), op.name(), std::move(launch));
+}
 
 void block_sparse_attention(Op& op, Out out, Out logsumexp) {
   const BlockSparse plan(op);
@@ -147,11 +124,12 @@ void block_sparse_attention(Op& op, Out out, Out logsumexp) {
 
   out = query->new_zeros(query->sizes());
   logsumexp = query->new_full(plain(logsumexp.shape), -attention::kLargest, at::kFloat);
-  plan.for_each_strip([&](const Strip& strip, const Problem& problem) {
-    const attention::Result result = attention::forward(problem);
-    strip.rows_of(plan.heads_of(*out)).copy_(result.out);
-    strip.rows_of(plan.heads_of(*logsumexp)).copy_(result.statistics.logsumexp().unsqueeze(3));
-  });
+  for_each_batch(op, plan.tiling(),
+                 [outs = out->detach(), logs = logsumexp->detach()](const TileBatch& tiles) {
+                   const attention::Result result = attention::forward(tiles.problem);
+                   tiles.queries.put(outs, result.out);
+                   tiles.queries.put(logs, result.statistics.logsumexp());
+                 });
 }
 
 void block_sparse_attention_grad(Op& op, Out dquery, Out dkey, Out dvalue) {
@@ -170,14 +148,16 @@ void block_sparse_attention_grad(Op& op, Out dquery, Out dkey, Out dvalue) {
            "the gradient takes heads of size 128, got ", query);
   dquery = query->new_zeros(query->sizes());
   for (Output* each : {&dkey, &dvalue}) *each = key->new_zeros(key->sizes(), at::kFloat);
-  plan.for_each_strip([&](const Strip& strip, const Problem& problem) {
-    const auto rows = [&](In tensor) { return strip.rows_of(plan.heads_of(*tensor)); };
-    const Tensor logs = rows(logsumexp).squeeze(3);
+  const std::array given{out->contiguous(), logsumexp->contiguous(), grad->contiguous()};
+  const std::array sums{dquery->detach(), dkey->detach(), dvalue->detach()};
+  for_each_batch(op, plan.tiling(), [given, sums](const TileBatch& tiles) {
+    const Tensor logs = tiles.queries.of(given[1]).squeeze(3);
     const attention::Gradients grads =
-        attention::backward(problem, rows(out), {logs, logs.new_ones(logs.sizes())}, rows(grad));
-    rows(dquery).copy_(grads.query);
-    strip.keys_of(plan.heads_of(*dkey)).add_(grads.key);
-    strip.keys_of(plan.heads_of(*dvalue)).add_(grads.value);
+        attention::backward(tiles.problem, tiles.queries.of(given[0]),
+                            {logs, logs.new_ones(logs.sizes())}, tiles.queries.of(given[2]));
+    tiles.queries.put(sums[0], grads.query);
+    tiles.keys.add(sums[1], grads.key);
+    tiles.keys.add(sums[2], grads.value);
   });
 }
 
