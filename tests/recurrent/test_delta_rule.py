@@ -33,10 +33,11 @@ def step(state, given, token, scale):
     return state, (state @ q)[..., 0] * scale
 
 
-@pytest.mark.parametrize("lengths", [[1], [70, 3, 0, 129]])
+@pytest.mark.parametrize("lengths", [[1], [70, 3, 0, 129], [64, 0, 3, 450]])
 @pytest.mark.parametrize("decays", [False, True])
 def test_prefill(lengths, decays):
     given = inputs(sum(lengths))
+    given["g"][-9:-8] = -torch.inf
     if not decays:
         del given["g"]
     initial = randn(len(lengths), HEADS, VALUE_WIDTH, KEY_WIDTH, dtype=BF16)

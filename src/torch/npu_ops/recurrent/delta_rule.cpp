@@ -6,6 +6,7 @@
 #include "torch/npu_ops/core/copies.h"
 #include "torch/npu_ops/core/indices.h"
 #include "torch/npu_ops/core/record.h"
+#include "torch/npu_ops/recurrent/chunks.h"
 
 namespace anynpu::backend::recurrent {
 namespace {
@@ -50,15 +51,18 @@ struct DeltaInputs {
              value);
   }
 
-  // Tokens beyond all sequences leave `out` as it is.
-  ops::DeltaRule kernel(Op& op, In written, const Tensor& out) const {
+  Tensor ends(Op& op) const {
     const int64_t tokens = value.shape[0];
     const Tensor sizes = checked_indices(
         op, *lengths, {.bound = tokens + 1},
         "actual_seq_lengths must give lengths from 0 to below {bound}, got {value}");
-    const Tensor ends =
-        checked_indices(op, sizes.cumsum(0), {.bound = tokens + 1, .otherwise = tokens},
-                        "actual_seq_lengths must add up to fewer than {bound} tokens, got {value}");
+    return checked_indices(
+        op, sizes.cumsum(0), {.bound = tokens + 1, .otherwise = tokens},
+        "actual_seq_lengths must add up to fewer than {bound} tokens, got {value}");
+  }
+
+  // Tokens beyond all sequences leave `out` as it is.
+  ops::DeltaRule kernel(Op& op, In written, const Tensor& out) const {
     const ops::Strided memory = op.in_place(written, 3);
     return {.count = lengths.numel() * value.shape.from(1).numel(),
             .heads = value.shape[1],
@@ -71,7 +75,7 @@ struct DeltaInputs {
             .value = op.dense(value).as<ops::BFloat16>(),
             .beta = op.dense(beta).as<ops::BFloat16>(),
             .g = op.dense(g).as<float>(),
-            .ends = op.dense("the ends", ends).as<int64_t>(),
+            .ends = op.dense("the ends", ends(op)).as<int64_t>(),
             .states = {memory.tensor.data, written.dtype},
             .state_stride = memory.strides[0],
             .out = op.dense("out", out).as<ops::BFloat16>()};
@@ -123,6 +127,18 @@ void chunk_delta_rule(Op& op, Out out, Out final_state) {
   Op::result(final_state, in.states.dtype, in.states.shape);
   if (op.traces()) return;
 
+  if (ChunkedDeltaRule::pays(in.value.shape[0], in.lengths.numel())) {
+    final_state = in.states->to(at::kFloat, false, /*copy=*/true, c10::MemoryFormat::Contiguous);
+    const ChunkedDeltaRule rule{.query = *in.query,
+                                .key = *in.key,
+                                .value = *in.value,
+                                .beta = *in.beta,
+                                .g = *in.g,
+                                .ends = in.ends(op),
+                                .scale = op.arguments()["scale"].toDouble()};
+    out = rule.run(*final_state, op.on_host());
+    return;
+  }
   out = in.value->new_zeros(in.value->sizes());
   final_state = in.states->clone(c10::MemoryFormat::Contiguous);
   op.launch(in.kernel(op, final_state, *out));
