@@ -5,7 +5,7 @@ import torch
 
 import torch_npu
 from attention.batches import SCALE, call, expected_by_item, operands, packed, paged
-from attention.reference import arranged, assert_close, band
+from attention.reference import arranged, assert_close, band, randn
 from support import run_python
 
 HALF = torch.float16
@@ -59,13 +59,50 @@ def test_splitfuse_has_a_mask_row_for_each_query(dtype):
         run_chunks(torch_npu._npu_paged_attention_splitfuse, tensors, mask[:8])
 
 
-def test_a_compressed_mask_is_causal_from_the_last_key():
-    op, size = torch_npu._npu_flash_attention_qlens, 128
+@pytest.mark.parametrize(
+    ("op", "size"),
+    [
+        (torch_npu._npu_flash_attention_qlens, 128),
+        (torch_npu._npu_paged_attention_splitfuse_v2, 2048),
+    ],
+)
+def test_a_compressed_mask_is_causal_from_the_last_key(op, size):
     tensors = operands()
     expected = expected_by_item(tensors, ROWS, KEYS, causal)[0]
     assert_close(run_chunks(op, tensors, triangle(size)), tokens(expected, ROWS), HALF)
     with pytest.raises(RuntimeError, match="compressed-mask"):
         run_chunks(op, tensors, triangle(size).T)
+
+
+def run_packed(op, tensors, lengths, *mask, **options):
+    inputs = [*(tokens(x, lengths) for x in tensors), *mask]
+    out = torch.empty(sum(lengths), 4, 16, dtype=HALF, device="npu")
+    op(*(x.npu() for x in inputs), int32(lengths), SCALE, 4, 2, out=out, **options)
+    return out
+
+
+@pytest.mark.filterwarnings("ignore:.*atb-attention-form")
+@pytest.mark.parametrize(("size", "hides"), [(32, True), (16, True), (32, False)])
+def test_v3_reads_its_mask_and_extends_a_triangle(size, hides):
+    op, lengths = torch_npu._npu_flash_attention_v3, [20, 7, 3]
+    tensors = [randn(3, heads, 20, 16) for heads in (4, 2, 2)]
+    expected = expected_by_item(tensors, lengths, lengths, *[causal] * hides)[0]
+    assert_close(
+        run_packed(op, tensors, lengths, triangle(size) * hides), tokens(expected, lengths), HALF
+    )
+    with pytest.raises(RuntimeError, match="compressed-mask"):
+        run_packed(op, tensors, lengths, triangle(16) * 0).cpu()
+    with pytest.raises(RuntimeError, match=r"MASK_TYPE_NORM_COMPRESS\(3\), but got: 1"):
+        run_packed(op, tensors, lengths, triangle(size), mask_type=1)
+
+
+@pytest.mark.parametrize("kernel_type", [0, 2])
+def test_unpad_v2_has_no_mask(kernel_type):
+    op, tensors = torch_npu._npu_flash_attention_unpad_v2, operands(12)
+    expected = tokens(expected_by_item(tensors, KEYS, KEYS)[0], KEYS)
+    assert_close(run_packed(op, tensors, KEYS, kernel_type=kernel_type), expected, HALF)
+    with pytest.raises(RuntimeError, match="kernel_type only supports"):
+        run_packed(op, tensors, KEYS, kernel_type=1)
 
 
 def test_paged_mla_reads_its_values_from_the_keys():
@@ -95,8 +132,11 @@ def test_ring_mla_adds_the_prefix_to_a_causal_chunk(in_place):
         return torch.ops.atb.npu_ring_mla(*inputs, int32(seqlen), 4, 2, qk_scale=SCALE, **options)
 
     out, lse = ring(prefixes, ROWS, ROWS, mask_type="mask_type_triu")
-    with pytest.raises(RuntimeError, match="mask_type_triu is not supported"):
-        ring([0] * 3, KEYS, [ROWS, KEYS], mask_type="mask_type_triu")
+    from_first_key = expected_by_item(
+        (query, key, value), ROWS, KEYS, lambda _, r, k: band(r, k, 2)
+    )
+    longer = ring([0] * 3, KEYS, [ROWS, KEYS], mask_type="mask_type_triu")
+    assert_close(longer[0], tokens(from_first_key[0], ROWS), HALF)
     targets = {"output": out, "softmax_lse": lse} if in_place else {}
     options = {"pre_out": out, "prev_lse": lse, "calc_type": "calc_type_default", **targets}
     results = ring([0] * 3, prefixes, [ROWS, prefixes], **options)

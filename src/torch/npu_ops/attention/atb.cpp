@@ -51,6 +51,12 @@ void check_out(const Op& op, In out, In query, const Shape& queries, const Shape
            out.shape);
 }
 
+void check_mask_type(const Op& op, int64_t compressed) {
+  const int64_t type = op.arguments()["mask_type"].toOptional<int64_t>().value_or(compressed);
+  op.check(type == compressed, "mask_type only supports MASK_TYPE_NORM_COMPRESS(", compressed,
+           "), but got: ", type);
+}
+
 Mask::Mask(const Op& op, In mask, DTypes dtypes) : mask_(mask), shape_(mask.shape) {
   op.check_tensor(mask, dtypes);
   if (settings().chip.family == k310P && mask.rank() == 4 && mask.shape[0] == 1 &&

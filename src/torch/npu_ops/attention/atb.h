@@ -19,6 +19,10 @@ Tensor heads_in(In tensor, int64_t heads);
 void check_out(const Op& op, In out, In query, const Shape& queries, const Shape& keys,
                const Shape& values);
 
+// For the operators whose `mask_type` has one value, that of a compressed mask of this size.
+inline constexpr int64_t kCompressedMaskSize = 2048;
+void check_mask_type(const Op& op, int64_t compressed);
+
 // [rows, columns] or, on a 310P, tiles of [1, columns / 16, rows, 16].
 class Mask {
  public:

@@ -8,11 +8,16 @@
 namespace anynpu::backend::attention::atb {
 namespace {
 
-void self_attention(Op& op) {
+// The ATB library's numbers for options.
+constexpr int64_t kCompressedSelfMask = 3;
+constexpr int64_t kExactExponential = 0, kApproximateExponential = 2;
+
+void attend_to_self(Op& op, bool compressed) {
   const Arg query = op.tensor("query"), key = op.tensor("key"), value = op.tensor("value"),
             out = op.tensor("out");
   const Arguments& given = op.arguments();
   const int64_t heads = given["num_heads"].toInt(), kv_heads = given["num_kv_heads"].toInt();
+  for (const Arg* each : {&query, &key, &value, &out}) op.check_rank(*each, 3);
   const Shape queries = check_heads(op, query, heads, query),
               keys = check_heads(op, key, kv_heads, query);
   check_out(op, out, query, queries, keys, check_heads(op, value, kv_heads, query));
@@ -20,8 +25,12 @@ void self_attention(Op& op) {
   const Size longest = lengths.longest();
   std::optional<Mask> mask;
   if (given.given("mask")) mask = Mask(op, op.tensor("mask"), {query.dtype});
-  const bool covers = !mask || min(mask->shape()[0], mask->shape()[1]) >= longest;
-  op.check(covers, "mask must be [S, S] with S at least ", longest, ", got ", op.tensor("mask"));
+  if (mask && compressed) {
+    mask->check_compressed(op, kCompressedMaskSize);
+  } else if (mask) {
+    op.check(min(mask->shape()[0], mask->shape()[1]) >= longest,
+             "mask must be [S, S] with S at least ", longest, ", got ", op.tensor("mask"));
+  }
   if (op.traces()) return;
 
   Problem problem{.query = heads_in(query, heads),
@@ -29,8 +38,27 @@ void self_attention(Op& op) {
                   .value = heads_in(value, kv_heads),
                   .scale = given["scale_value"].toDouble(),
                   .sequences = packed_sequences(lengths.ranges(), lengths.ranges())};
-  if (mask) mask->apply({0, longest}, longest, problem);
+  // As far as a compressed mask reaches it is read, since vllm-ascend's encoders give zeros.
+  if (mask && longest > mask->shape()[0]) {
+    mask->apply_compressed(op, longest, problem);
+  } else if (mask) {
+    mask->apply({0, longest}, longest, problem);
+  }
   heads_in(out, heads).copy_(forward(problem).out);
+}
+
+void self_attention(Op& op) {
+  // The approximation is not published, and the exact exponential stands in for it.
+  const int64_t kernel = op.arguments()["kernel_type"].toOptional<int64_t>().value_or(0);
+  op.check(kernel == kExactExponential || kernel == kApproximateExponential,
+           "kernel_type only supports KERNELTYPE_DEFAULT(0) and KERNELTYPE_EXP_M8V2(2), but got: ",
+           kernel);
+  attend_to_self(op, /*compressed=*/false);
+}
+
+void compressed_self_attention(Op& op) {
+  check_mask_type(op, kCompressedSelfMask);
+  attend_to_self(op, /*compressed=*/true);
 }
 
 // The lengths of the queries, then those of the keys.
@@ -97,9 +125,6 @@ void ring_mla_into(Op& op) {
   if (op.traces()) return;
 
   for (int64_t i = 0; i < rows.count; ++i) {
-    // The manual does not say which corner the triangle would start from.
-    op.unsupported("mask_type_triu", mask.has_value() && columns[i] != 0 && columns[i] != rows[i],
-                   "unless a sequence has as many keys as queries");
     op.limit(rules::kAtbAttentionForm, rows[i] > 0 && (columns[i] == 0 || columns[i] >= rows[i]),
              "sequence ", i, " has ", rows[i], " queries and ", columns[i], " keys");
   }
@@ -109,6 +134,7 @@ void ring_mla_into(Op& op) {
                   .scale = op.arguments()["qk_scale"].toDouble(),
                   .sequences = packed_sequences(rows.ranges(), columns.ranges())};
   if (mask) mask->apply_compressed(op, columns.longest(), problem);
+  problem.band_ends_at_last_key = false;  // As in upstream's test, with more keys than queries.
   const Result result = forward(problem);
   Partial whole{result.out[0], result.statistics.logsumexp()[0]};
   if (continues)
@@ -150,6 +176,26 @@ const Operator kFlashAttention({
 const Operator kFlashAttentionUnpad({
     .schema = {"atb::_npu_flash_attention_unpad", kUnpadArguments, "Tensor(a!) out) -> ()"},
     .summary = "`_npu_flash_attention` without a mask.",
+    .examples = kUnpadExample,
+    .body = self_attention,
+    .on_cpu = "seq_len",
+});
+
+const Operator kFlashAttentionV3({
+    .schema = {"atb::_npu_flash_attention_v3", kMaskedArguments,
+               "*, int? mask_type=3, Tensor(a!) out) -> ()"},
+    .summary = "`_npu_flash_attention` whose sequences may be longer than `mask`, if that is a "
+               "triangle.",
+    .examples = kMaskedExample,
+    .body = compressed_self_attention,
+    .on_cpu = "seq_len",
+});
+
+const Operator kFlashAttentionUnpadV2({
+    .schema = {"atb::_npu_flash_attention_unpad_v2", kUnpadArguments,
+               "*, int? kernel_type=0, Tensor(a!) out) -> ()"},
+    .summary = "`_npu_flash_attention_unpad`. `kernel_type` 2 allows an approximate exponential, "
+               "and gets the exact one.",
     .examples = kUnpadExample,
     .body = self_attention,
     .on_cpu = "seq_len",

@@ -172,6 +172,13 @@ void causal_attention(Op& op) {
   attend_to_pages(op, problem, plan.pages(), plan.out());
 }
 
+void compressed_splitfuse(Op& op) {
+  constexpr int64_t kCompressedPagedMask = 5;
+  check_mask_type(op, kCompressedPagedMask);
+  Mask(op, op.tensor("mask"), kHalves).check_compressed(op, kCompressedMaskSize);
+  causal_attention(op);
+}
+
 constexpr const char* kPagedArguments =
     "(Tensor query, Tensor key_cache, Tensor value_cache, int num_kv_heads, int num_heads, float "
     "scale_value, Tensor block_table, Tensor context_lens, Tensor(a!) out";
@@ -228,6 +235,16 @@ const Operator kSplitfuse({
                "query.",
     .examples = kChunkExample,
     .body = splitfuse,
+    .on_cpu = "context_lens seq_len",
+});
+
+const Operator kSplitfuseV2({
+    .schema = {"atb::_npu_paged_attention_splitfuse_v2", kSplitfuseArguments,
+               "*, int? mask_type=5, Tensor(a!) out) -> ()"},
+    .summary =
+        "Causal prefill and decoding in one batch, from a paged cache. `mask` is a triangle.",
+    .examples = kCausalExample,
+    .body = compressed_splitfuse,
     .on_cpu = "context_lens seq_len",
 });
 
