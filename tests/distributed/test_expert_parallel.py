@@ -376,6 +376,12 @@ def float8_on_950(rank, size):
         steps = scales[:, None] if mode == 2 else (scales - 127).exp2().repeat_interleave(32, 1)
         decoded = (rows.cpu().double() * steps)[: len(wanted)]
         same(decoded, wanted.double(), rtol=2**-3, atol=1e-3)
+    float4 = torch_npu.float4_e2m1fn_x2
+    results = torch_npu.npu_moe_distribute_dispatch_v2(
+        own.x.npu(), own.ids.npu(), name_of(), size, rank, 2 * size, quant_mode=4, y_dtype=float4
+    )
+    codes, powers = torch_npu.npu_dynamic_mx_quant(wanted.npu(), dst_type=float4)
+    same([x[: len(wanted)] for x in results[:2]], [codes.cpu(), powers.cpu().flatten(1)])
 
 
 @case

@@ -6,6 +6,7 @@
 #include "ops/quant/dynamic_quant.h"
 #include "torch/npu_ops/collective/routes.h"
 #include "torch/npu_ops/core/record.h"
+#include "torch/npu_ops/quant/options.h"
 
 namespace anynpu::backend::collective {
 namespace {
@@ -35,7 +36,7 @@ struct Encoding {
       op.check_optional(scales, {kFloat32}, {{p.shared + p.routed, x.shape[1]}});
     }
     if (mode == kMxMode) {
-      dtype = op.check_dtype_named("y_dtype", named, kUndefined, {kFloat8E4M3, kFloat8E5M2});
+      dtype = op.check_dtype_named("y_dtype", named, kUndefined, kMxElements);
     } else if (mode == kPerTokenMode && on_950) {
       dtype = op.check_dtype_named("y_dtype", named, kInt8, {kInt8, kFloat8E4M3, kFloat8E5M2});
     } else {
@@ -66,7 +67,7 @@ Tensor smoothing_by_key(const Tensor& scales, const Placement& p, const Routes& 
 void declare(const Op& op, const Placement& p, const Encoding& encoding, Size width, bool is_v2,
              const Dispatched& out) {
   const Size rows = p.capacity(), choices = p.tokens * p.topk;
-  Op::result(out.rows, encoding.dtype, {rows, width});
+  declare_codes(op, out.rows, {rows, width}, encoding.dtype);
   if (encoding.mode == kMxMode) {
     Op::result(out.row_scales, kUInt8, {rows, (width + 63) / 64 * 2});
   } else {
