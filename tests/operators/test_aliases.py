@@ -40,6 +40,7 @@ def overlapping(example, written, other):
     arguments = example.on("npu")
     first, second = (first_tensors(arguments)[name] for name in (written, other))
     buffer = torch.rand(first.numel() + second.numel()).to(first)
+    buffer[4 : 4 + second.numel()] = second.flatten()
     arguments = replaced(arguments, written, buffer[: first.numel()].view(first.shape))
     return replaced(arguments, other, buffer[4 : 4 + second.numel()].view(second.shape))
 
@@ -58,10 +59,9 @@ def test_arguments_that_overlap(example):
             expected = outcome(record, each_tensor(torch.clone, arguments))
             assert_same(outcome(record, arguments), expected)
     for name in record.writes:
+        shape = tensors[name].shape
         windows = (
-            torch.zeros(999)
-            .to(tensors[name])
-            .as_strided(tensors[name].shape, [1] * tensors[name].dim())
+            torch.zeros(999).to(tensors[name]).as_strided(shape, [int(len(shape) > 1)] * len(shape))
         )
         with pytest.raises(RuntimeError, match=f"{name} is written in place"):
             record.op(**replaced(example.on("npu"), name, windows))

@@ -27,8 +27,9 @@ def test_every_operator_has_a_record_with_an_example():
     names = torch._C._dispatch_get_all_op_names()
     ours = {name for name in names if name.startswith(("npu::", "atb::", "anynpu::"))}
     with_example = {record.op.name() for record in records() if record.examples}
-    # The first three only say to pass `out`. The last logs through Python, and is written in it.
+    # The last logs through Python, and is written in it. The others only refuse.
     assert ours - with_example == {
+        "npu::npu_matmul_compress_dequant",
         "npu::npu_apply_adam",
         "npu::npu_apply_adam_w",
         "npu::npu_bert_apply_adam",
@@ -112,10 +113,9 @@ def test_what_is_not_supported_is_refused_by_name(record):
     for argument in record.op._schema.arguments:
         if argument.name in record.unsupported:
             value = nonsense(str(argument.type))
+            value = int(argument.default_value != 1) if value is None else value
             with pytest.raises(RuntimeError, match=f"{argument.name} is not supported"):
-                record.op(
-                    **examples(record)[0].on("npu") | {argument.name: 1 if value is None else value}
-                )
+                record.op(**examples(record)[0].on("npu") | {argument.name: value})
 
 
 @each_example()

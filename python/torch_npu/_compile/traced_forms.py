@@ -8,6 +8,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.library import register_fake, register_torch_dispatch
+from torch.utils._pytree import tree_leaves
 
 from torch_npu import npu
 from torch_npu._fake.unknown import unknown
@@ -64,7 +65,8 @@ def _declare_writes(op: OpOverload, written: list[str]) -> None:
         with mode:
             rest = form(*args, **kwargs) or ()
         arguments = by_name(op, args, kwargs)
-        results = arguments["out"] if written == ["out"] else [arguments[one] for one in written]
+        results = [arguments[one] for one in written]
+        results = tree_leaves(results) if written == ["out"] else results
         return (
             results[0] if len(op._schema.returns) == 1 else (*rest[:first], *results, *rest[first:])
         )

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "runtime/rule_table.h"
 #include "torch/npu_ops/core/record.h"
 
 namespace anynpu::backend::optim {
@@ -31,8 +32,9 @@ void plain_adam(Op& op, const at::Scalar& beta1_power, const at::Scalar& beta2_p
   const at::NoGradGuard no_grad;
   const WideStates wide = widened(op, grad, out);
   const double power1 = beta1_power.toDouble(), power2 = beta2_power.toDouble();
-  op.check(power1 < 1 && power2 <= 1, "beta1_power must be below 1 and beta2_power at most 1, got ",
-           power1, " and ", power2);
+  op.limit(rules::kFusedForm, power1 < 1 && power2 <= 1,
+           "beta1_power should be below 1 and beta2_power at most 1, got ", power1, " and ",
+           power2);
 
   const double b1 = beta1.toDouble(), b2 = beta2.toDouble();
   const Tensor g = grad->to(at::kFloat);
