@@ -16,7 +16,9 @@ std::vector<int64_t> check_per_axis(Op& op, std::string_view argument, int axes,
   op.check(std::ssize(values) >= axes, argument, " must have ", axes, " elements, got ",
            values.size());
   for (const int64_t value : values) op.check_between(argument, value, least, INT32_MAX / 4);
-  op.no_effect(argument, std::ssize(values) > axes, "beyond an element for each axis of the image");
+  const bool all_equal = std::ranges::count(values, values[0]) == std::ssize(values);
+  op.no_effect(argument, std::ssize(values) > axes && !all_equal,
+               "beyond an element for each axis of the image");
   return {values.begin(), values.begin() + axes};
 }
 
