@@ -17,6 +17,7 @@ from torch_npu._records import records
 
 STATES = WORKING, HARDWARE_ONLY, MISSING = "Working", "Hardware-only", "Missing"
 UNTESTED = "untested"
+UNPUBLISHED = {"npu_matmul_compress_dequant"}  # Only the chip can read its weights.
 WIDTH = 74
 ROOT = Path(__file__).parents[1]
 
@@ -113,7 +114,7 @@ def survey() -> dict[tuple[str, str | None], dict[str, list[str]]]:
         found, name = look_up(full), full.removeprefix("torch_npu.")
         if found is None:
             state = MISSING
-        elif (found.__doc__ or "").startswith("Needs Ascend hardware"):
+        elif name in UNPUBLISHED or (found.__doc__ or "").startswith("Needs Ascend hardware"):
             state = HARDWARE_ONLY
         else:
             state = WORKING if any(found is one for one in tested) else UNTESTED
