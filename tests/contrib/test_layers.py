@@ -107,6 +107,19 @@ def test_focus():
     assert_near(layer.npu()(x.npu()), expected, COARSE)
 
 
+def test_deformable_convolution():
+    layer, x = module.DCNv2(2, 4, 3, padding=(1, 0), groups=2), torch.randn(1, 2, 5, 6)
+    weight = layer.weight.detach().clone()
+    expected = functional.conv2d(x, weight, padding=(1, 0), groups=2)
+    assert_near(layer.npu()(x.npu()), expected / 2, COARSE)  # Its mask starts at a half.
+
+    given = module.ModulatedDeformConv(2, 4, 3, padding=(1, 0), groups=2, bias=False, pack=False)
+    given.load_state_dict({"weight": weight})
+    right = torch.tensor([0, 1.0]).repeat(9).view(1, 18, 1, 1).expand(1, 18, 5, 4)
+    y = given.npu()((x.npu(), right.npu(), torch.ones(1, 9, 5, 4).npu()))
+    assert_near(y[..., :-1], expected[..., 1:], COARSE)
+
+
 def integers(*shape):
     return torch.randint(-4, 4, shape, dtype=torch.int8)
 

@@ -4,6 +4,7 @@ from torch_npu.contrib.module.activations import Mish, SiLU, Swish
 from torch_npu.contrib.module.bidirectional_lstm import BiLSTM
 from torch_npu.contrib.module.channel_shuffle import ChannelShuffle
 from torch_npu.contrib.module.crossentropy import LabelSmoothingCrossEntropy
+from torch_npu.contrib.module.deform_conv import DCNv2, ModulatedDeformConv
 from torch_npu.contrib.module.drop_path import NpuDropPath
 from torch_npu.contrib.module.ensemble_dropout import NpuCachedDropout, NpuFairseqDropout
 from torch_npu.contrib.module.focus import Focus
@@ -21,6 +22,7 @@ from torch_npu.contrib.module.roi_align import ROIAlign
 __all__ = [
     "BiLSTM",
     "ChannelShuffle",
+    "DCNv2",
     "DropoutWithByteMask",
     "Focus",
     "FusedColorJitter",
@@ -29,6 +31,7 @@ __all__ = [
     "LinearQuant",
     "LinearWeightQuant",
     "Mish",
+    "ModulatedDeformConv",
     "MultiheadAttention",
     "NpuCachedDropout",
     "NpuDropPath",
