@@ -1,6 +1,7 @@
 """Calls that Ascend takes, and for which PyTorch has no kernel on one of the engines."""
 
 import functools
+import math
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 from anynpu._record import script
+from support import ENGINE
 from torch_npu import _C
 
 HALVES = [torch.float16, torch.bfloat16]
@@ -126,6 +128,14 @@ WIDENED = {
     "margin": lambda x: F.multilabel_margin_loss(x[0], torch.full_like(x[0], 1, dtype=torch.long)),
     "rrelu": lambda x: F.rrelu(x * 1, 0.25, 0.25, training=True, inplace=True),
     "trace": lambda x: x[0].trace(),
+    "cdist, p=inf": lambda x: torch.cdist(x[0, :3], x[1], p=math.inf),
+    "pdist, p=inf": lambda x: F.pdist(x[0], p=math.inf),
+    "antialias": lambda x: F.interpolate(x[None], (8, 8), mode="bilinear", antialias=True),
+    "nnpack": lambda x: (
+        torch._nnpack_spatial_convolution(x[None], x[None, :, :2, :2], None, 0)
+        if x.is_npu
+        else F.conv2d(x[None], x[None, :, :2, :2])
+    ),
     "bmm": lambda x: x @ x.mT,
     "addmm": lambda x: torch.addmm(x[0, 0], x[0], x[1].t()),
     "conv": lambda x: F.conv2d(x[None], x[None, :, :2, :2]),
@@ -158,7 +168,7 @@ def test_integer_and_bool_calls():
     assert torch.dot(*torch.full((2, 3), 100, dtype=torch.int8).npu()).item() == 30000 % 256
     assert torch.tensor([True, False]).npu().abs().tolist() == [True, False]
     index = torch.tensor([1, 0], dtype=torch.int32).npu()
-    assert F.one_hot(index, 2).tolist() == [[0, 1], [1, 0]]
+    assert_close(F.one_hot(index, 2).cpu(), 1 - torch.eye(2, dtype=torch.int32))
     assert torch.zeros(2).npu().put(index, torch.arange(2.0).npu()).tolist() == [1, 0]
     assert set(index.new_empty(99).uniform_(3, 5).tolist()) == {3, 4}
 
@@ -218,14 +228,85 @@ def test_recurrent_layers_take_mixed_dtypes(kind):
     assert_close(with_gradient(run, x.npu()), expected, rtol=0, atol=2e-3)
 
 
+ROUNDED_ONCE = {
+    "bce": lambda x: F.binary_cross_entropy_with_logits(-8 * x, x / 2, reduction="none"),
+    "soft_margin": lambda x: F.soft_margin_loss(-4 * x, x, reduction="none"),
+}
+# CUDA's kernels are left as they are.
+ROUNDED_ONCE_ON_HOST = {
+    "grid_sample": lambda x: F.grid_sample(x[None], x.view(1, 16, -1, 2) / 2, align_corners=True),
+    "nll": lambda x: F.nll_loss(x.view(-1, 1), x.new_zeros(x.numel(), dtype=torch.long)),
+    "prod": lambda x: (x / 2).prod(1, dtype=x.dtype),
+    "linear": lambda x: F.interpolate(x, 23, mode="linear"),
+    "trilinear": lambda x: F.interpolate(x[None, None], (3, 5, 7), mode="trilinear"),
+    "transposed": lambda x: torch._C._nn.slow_conv_transpose2d(x[None], x[:, None], [16, 16]),
+}
+
+
 @pytest.mark.filterwarnings("ignore:.*support list")
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("loss", [F.binary_cross_entropy_with_logits, F.soft_margin_loss])
-def test_16_bit_losses_round_once(loss, dtype):
-    x, target = (torch.rand(256) * 12).to(dtype), torch.ones(256, dtype=dtype)
-    actual = loss(-x.npu(), target.npu(), reduction="none")
-    expected = loss(-x.npu().float(), target.npu().float(), reduction="none").to(dtype)
-    assert_close(actual, expected, rtol=0, atol=0)
+@pytest.mark.parametrize("name", ROUNDED_ONCE | ROUNDED_ONCE_ON_HOST)
+def test_16_bit_calls_round_once(name, dtype):
+    if name not in ROUNDED_ONCE and ENGINE != "host":
+        pytest.skip("The engine's own kernel runs")
+    call = (ROUNDED_ONCE | ROUNDED_ONCE_ON_HOST)[name]
+    x = (torch.rand(2, 16, 16) + 1).to(dtype).npu()
+    assert_close(call(x), call(x.float()).to(dtype), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("parameters", [torch.float32, torch.bfloat16])
+def test_layer_norm_sums_gradients_in_float32(parameters):
+    def gradients(x, dtype):
+        norm = torch.nn.LayerNorm(4, device=x.device, dtype=dtype)
+        y = norm(x.requires_grad_())
+        assert y.dtype == x.dtype
+        return [one.float().cpu() for one in torch.autograd.grad(y.sum(), [*norm.parameters()])]
+
+    x = (torch.rand(4096, 4) + torch.arange(4)).bfloat16()
+    expected = gradients(x.float(), torch.float32)
+    assert_close(gradients(x.npu(), parameters), expected, rtol=0.02, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*fall back")
+def test_float16_inverse():
+    x = (torch.eye(3) * 2 + torch.rand(3, 3)).half()
+    assert_close(x.npu().inverse().cpu(), x.float().inverse().half())
+
+
+def test_ldexp_takes_integer_exponents():
+    x, exponents = torch.randn(3, 2).t(), torch.tensor([-2, 0, 3])
+    assert_close(
+        with_gradient(torch.ldexp, x.npu(), exponents.npu()),
+        with_gradient(torch.ldexp, x, exponents),
+    )
+    assert_close(x.npu().ldexp_(exponents.npu()).cpu(), x * 2.0**exponents)
+
+
+def test_renorm_by_the_count_of_nonzeros():
+    x = torch.tensor([[3.0, 6, 9], [0, 5, 0], [0, 0, 0]], device="npu")
+    out = torch.renorm(x, 0, 0, 2, out=torch.empty(0, device="npu"))
+    for result in out, x.renorm(0, -2, 2), x.renorm_(0, 0, 2), x:
+        assert_close(result.cpu(), torch.tensor([[2.0, 4, 6], [0, 5, 0], [0, 0, 0]]))
+
+
+def test_a_cpu_tensor_is_assigned_through_npu_indices():
+    x = torch.zeros(3)
+    x[torch.tensor([2, 0], device="npu")] = torch.tensor([1.0, 2.0])
+    assert x.tolist() == [2, 0, 1]
+
+
+def test_batch_norm_returns_its_running_statistics():
+    x, mean, variance = torch.ones(1, 2), torch.tensor([1.0, 2]), torch.tensor([3.0, 15])
+    _, *saved = torch.native_batch_norm(
+        x.npu(), None, None, mean.npu(), variance.npu(), False, 0.1, 1.0
+    )
+    assert_close([one.cpu() for one in saved], [mean, torch.tensor([0.5, 0.25])])
+
+
+def test_lstm_cell_takes_mixed_dtypes():
+    cell, x = torch.nn.LSTMCell(4, 3), torch.randn(2, 4).half()
+    expected = cell(x.float())[0].half()
+    assert_close(cell.npu()(x.npu())[0].cpu(), expected)
 
 
 def test_integer_l1_loss():

@@ -25,7 +25,8 @@ def test_the_metadata_has_the_name_that_libraries_ask_for():
 
 
 def test_cann_versions():
-    version = torch_npu.utils.get_cann_version
+    version, at_least = torch_npu.utils.get_cann_version, torch_npu.npu.utils._is_gte_cann_version
+    assert at_least("8.1.RC1") and at_least(version()) and not at_least("10.0.0")
     assert torch.version.cann == version() == version("RUNTIME") == "9.1.0"
     assert version("DRIVER") not in ("", version())
     assert version("cuda") == ""

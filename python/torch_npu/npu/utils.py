@@ -37,4 +37,4 @@ from torch_npu.npu.streams import (
     set_sync_debug_mode,
     stream,
 )
-from torch_npu.utils._versions import get_cann_version
+from torch_npu.utils._versions import _is_gte_cann_version, get_cann_version

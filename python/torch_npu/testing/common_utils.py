@@ -5,7 +5,6 @@ import functools
 import itertools
 import json
 import os
-import re
 import statistics
 import unittest
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,8 +16,8 @@ import torch
 from torch.testing._internal import common_cuda
 
 import torch_npu
-from anynpu import _cann
 from torch_npu import _text
+from torch_npu.utils._versions import _is_gte_cann_version
 
 _Test = TypeVar("_Test", bound=Callable[..., Any])
 _Pair = tuple[torch.Tensor, torch.Tensor]
@@ -91,10 +90,7 @@ def SupportedDevices(supported_devices: Sequence[str]) -> Callable[[_Test], _Tes
 
 
 def SkipIfNotGteCANNVersion(version: str, module: str = "CANN") -> Callable[[_Test], _Test]:
-    def numbers(text: str) -> list[int]:
-        return [int(part) for part in re.findall(r"\b\d+", text)]
-
-    too_old = numbers(_cann.version()) < numbers(version)
+    too_old = not _is_gte_cann_version(version)
     return _skip_when(lambda: f"Needs {module} {version} or later" if too_old else None)
 
 

@@ -2,12 +2,16 @@
 
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/add.h>
+#include <ATen/ops/convolution.h>
+
+#include <numeric>
 
 #include "runtime/devices.h"
 #include "torch/aten/host_kernels.h"
 #include "torch/aten/wrappers.h"
-#include "torch/forward/operator_rules.h"
+#include "torch/forward/results.h"
 #include "torch/forward/values.h"
+#include "torch/maybe_tensor.h"
 
 namespace anynpu::backend {
 namespace {
@@ -78,6 +82,68 @@ void with_mixed_floats(const c10::OperatorHandle& op, torch::jit::Stack& stack, 
   cast_all(results_on(op, stack), given);
 }
 
+// CUDA's layer_norm refuses float32 parameters for 16-bit input, and the CPU's sums their gradients
+// in 16 bits.
+void with_float_parameters(const c10::OperatorHandle& op, torch::jit::Stack& stack,
+                           StockCall call) {
+  const auto is_float = [&](std::string_view name) {
+    const c10::IValue& value = *find_argument(op, stack, name);
+    return value.isTensor() && value.toTensor().defined() &&
+           value.toTensor().scalar_type() == at::kFloat;
+  };
+  const c10::ScalarType given = find_argument(op, stack, "input")->toTensor().scalar_type();
+  if (!c10::isReducedFloatingType(given) || !(is_float("weight") || is_float("bias")))
+    return call();
+  for (const std::string_view name : {"input", "grad_out"}) {
+    if (c10::IValue* value = find_argument(op, stack, name))
+      *value = value->toTensor().to(at::kFloat);
+  }
+  call();
+  c10::IValue& first = results_on(op, stack).front();
+  if (first.isTensor() && first.toTensor().defined()) first = first.toTensor().to(given);
+}
+
+// A CPU tensor takes indices that are on the device.
+void with_cpu_target(const c10::OperatorHandle& op, torch::jit::Stack& stack, StockCall call) {
+  const std::span<c10::IValue> given = std::span(stack).last(op.schema().arguments().size());
+  if (!given[0].toTensor().is_cpu() || !given[2].toTensor().is_cpu()) return call();
+  map_tensors(given[1],
+              [](const at::Tensor& index) { return index.defined() ? index.cpu() : index; });
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+}
+
+// With a p of 0, a slice's norm is the count of its elements that are not zero.
+void renorm_by_count(const c10::OperatorHandle& op, torch::jit::Stack& stack, StockCall call) {
+  const std::span<c10::IValue> given = std::span(stack).last(op.schema().arguments().size());
+  const at::Tensor self = given[0].toTensor();
+  const c10::Scalar most = given[3].toScalar();
+  if (!given[1].toScalar().equal(0) || self.dim() < 2 || !self.is_floating_point() ||
+      most.toDouble() < 0) {
+    return call();
+  }
+  const OwnOperatorScope scope;
+  at::DimVector others(self.dim());
+  std::iota(others.begin(), others.end(), 0);
+  others.erase(others.begin() + c10::maybe_wrap_dim(given[2].toInt(), self.dim()));
+  const at::Tensor counts = self.ne(0).sum(others, /*keepdim=*/true, at::kFloat);
+  at::Tensor result =
+      self.mul(counts.reciprocal().mul_(most).where(counts.gt(most), 1)).to(self.options());
+  if (op.schema().is_mutable()) {
+    at::Tensor target =
+        (op.schema().name().ends_with('_') ? given.front() : given.back()).toTensor();
+    result = write_out("renorm", target, result);
+  }
+  torch::jit::drop(stack, given.size());
+  stack.emplace_back(std::move(result));
+}
+
+at::Tensor nnpack_convolution(const at::Tensor& input, const at::Tensor& weight,
+                              const MaybeTensor& bias, c10::IntArrayRef padding,
+                              c10::IntArrayRef stride) {
+  return at::convolution(input, weight, bias, stride, padding, /*dilation=*/{1, 1},
+                         /*transposed=*/false, /*output_padding=*/{0, 0}, /*groups=*/1);
+}
+
 // PyTorch has this for the CPU only, and not in 16 bits.
 at::Tensor add_relu(const at::Tensor& self, const at::Tensor& other, const at::Scalar& alpha) {
   return self.add(other, alpha).relu_();
@@ -107,9 +173,15 @@ void register_accepted_arguments(torch::Library& aten) {
                   &softmax_gradient_to_half);
   for (const c10::DispatchKey key :
        {c10::DispatchKey::PrivateUse1, c10::DispatchKey::AutogradPrivateUse1}) {
-    wrap_stock_kernels(aten, {"lstm.input", "lstm.data", "gru.input"}, key,
+    wrap_stock_kernels(aten, {"lstm.input", "lstm.data", "lstm_cell", "gru.input"}, key,
                        c10::DispatchKey::CompositeImplicitAutograd, &with_mixed_floats);
   }
+  wrap_forwarders(aten, {"native_layer_norm_backward"}, &with_float_parameters);
+  if (engine_kind() == EngineKind::kCuda)
+    wrap_forwarders(aten, {"native_layer_norm"}, &with_float_parameters);
+  wrap_forwarders(aten, {"_index_put_impl_"}, &with_cpu_target);
+  wrap_forwarders(aten, {"renorm", "renorm_", "renorm.out"}, &renorm_by_count);
+  register_on_npu(aten, "_nnpack_spatial_convolution", &nnpack_convolution);
   register_on_npu(aten, "_add_relu.Tensor", &add_relu);
   register_on_npu(aten, "_add_relu.out", &add_relu_out);
   register_on_npu(aten, "_add_relu_.Tensor", &add_relu_in_place);

@@ -64,8 +64,8 @@ at::Tensor embedding(const at::Tensor& weight, const at::Tensor& indices, c10::S
 
 at::Tensor one_hot(const at::Tensor& self, int64_t num_classes) {
   const OuterOperator name("aten::one_hot");
-  return at::native::one_hot(self.scalar_type() == at::kInt ? self.to(at::kLong) : self,
-                             num_classes);
+  if (self.scalar_type() != at::kInt) return at::native::one_hot(self, num_classes);
+  return at::native::one_hot(self.to(at::kLong), num_classes).to(at::kInt);
 }
 
 at::Tensor broadcast_except(const at::Tensor& tensor, const at::Tensor& other, int64_t dim) {

@@ -5,6 +5,8 @@
 #include <ATen/ops/var_mean.h>
 
 #include "torch/aten/host_kernels.h"
+#include "torch/aten/wrappers.h"
+#include "torch/forward/results.h"
 #include "torch/maybe_tensor.h"
 
 namespace anynpu::backend {
@@ -107,9 +109,23 @@ Tensor backward_element(const Tensor& grad, const Tensor& input, const Tensor& m
       .to(input.options());
 }
 
+// Outside training the CPU returns no statistics, and accelerators return the running ones.
+void with_running_stats(const c10::OperatorHandle& op, torch::jit::Stack& stack, StockCall call) {
+  if (find_argument(op, stack, "training")->toBool()) return call();
+  const MaybeTensor mean = find_argument(op, stack, "running_mean")->toOptional<Tensor>();
+  const MaybeTensor variance = find_argument(op, stack, "running_var")->toOptional<Tensor>();
+  const double eps = find_argument(op, stack, "eps")->toDouble();
+  call();
+  if (!is_given(mean) || !is_given(variance)) return;
+  const OwnSteps steps;
+  results_on(op, stack)[1] = mean->clone();
+  results_on(op, stack)[2] = variance->add(eps).rsqrt_();
+}
+
 }  // namespace
 
 void register_host_batch_norm(torch::Library& aten) {
+  wrap_forwarders(aten, {"native_batch_norm"}, &with_running_stats);
   register_on_npu(aten, "batch_norm_stats", &stats);
   register_on_npu(aten, "batch_norm_elemt", &normalize);
   register_on_npu(aten, "batch_norm_elemt.out", &normalize_out);

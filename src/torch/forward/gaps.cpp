@@ -2,9 +2,12 @@
 
 #include <ATen/core/Reduction.h>
 #include <ATen/native/Resize.h>
+#include <ATen/ops/_cdist_forward.h>
+#include <ATen/ops/_pdist_forward.h>
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstdint>
 #include <span>
 
@@ -27,6 +30,7 @@ struct Gap {
   bool (*pays)(Arguments) = nullptr;
   // Where no wider dtype is exact: gives the result in int64. Empty if an argument is faulty.
   at::Tensor (*compose)(Arguments) = nullptr;
+  void (*amend)(std::span<c10::IValue>) = nullptr;  // Changes the widened arguments.
   bool gives_pixels = false;  // Rounded to the nearest uint8, as the CPU's kernel does.
 };
 
@@ -69,9 +73,24 @@ at::Tensor whole_addmv(Gap::Arguments given) {
       .add_(given[0].toTensor(), given[3].toScalar().toLong());
 }
 
+// With an infinite p, the gradient goes to the difference that equals the distance. None would
+// equal one that was rounded.
+void unround_cdist(std::span<c10::IValue> given) {
+  const double p = given[3].toDouble();
+  if (std::isinf(p)) given[4] = at::_cdist_forward(given[1].toTensor(), given[2].toTensor(), p, {});
+}
+
+void unround_pdist(std::span<c10::IValue> given) {
+  const double p = given[2].toDouble();
+  if (std::isinf(p)) given[3] = at::_pdist_forward(given[1].toTensor().contiguous(), p);
+}
+
 constexpr auto kGaps = std::to_array<Gap>({
-    {"_cdist_*", kHalves, kHalves},
-    {"_pdist_*", kHalves, kHalves},
+    {"_cdist_forward", kHalves, kHalves},
+    {"_pdist_forward", kHalves, kHalves},
+    {.op = "_cdist_backward", .on_host = kHalves, .on_cuda = kHalves, .amend = &unround_cdist},
+    {.op = "_pdist_backward", .on_host = kHalves, .on_cuda = kHalves, .amend = &unround_pdist},
+    {"inverse", dtype_bit(at::kHalf), dtype_bit(at::kHalf)},
     {"linalg_qr", dtype_bit(at::kHalf), dtype_bit(at::kHalf)},
     {"avg_pool3d*", kHalves},
     {"multilabel_margin_loss_*", kHalves},
@@ -80,7 +99,15 @@ constexpr auto kGaps = std::to_array<Gap>({
     {"angle", 0, kHalves},
     {"histc", 0, kHalves},
 
-    // Composites, which would round after each step.
+    // Kernels of the CPU, and two composites, that would round after each step.
+    {"grid_sampler_*", kHalves},
+    {"native_layer_norm_backward", kHalves},
+    {"nll_loss_forward", kHalves},
+    {"nll_loss2d_forward", kHalves},
+    {"prod", kHalves},
+    {"*slow_conv*", kHalves},
+    {"upsample_linear1d*", kHalves},
+    {"upsample_trilinear3d*", kHalves},
     {"binary_cross_entropy_with_logits", kHalves, kHalves},
     {"soft_margin_loss", kHalves, kHalves},
 
@@ -94,7 +121,10 @@ constexpr auto kGaps = std::to_array<Gap>({
     {"uniform_", kWholeNumbers, kWholeNumbers, at::kDouble},
     {"max_unpool*", kWholeNumbers, kWholeNumbers, at::kDouble},
     {.op = "upsample_bi*", .on_cuda = dtype_bit(at::kByte), .gives_pixels = true},
-    {.op = "_upsample_bi*", .on_cuda = dtype_bit(at::kByte), .gives_pixels = true},
+    {.op = "_upsample_bi*",
+     .on_host = kHalves,
+     .on_cuda = dtype_bit(at::kByte),
+     .gives_pixels = true},
     {.op = "dot", .on_cuda = kWholeNumbers, .compose = &whole_dot},
     {.op = "addmv*", .on_cuda = kWholeNumbers, .compose = &whole_addmv},
 
@@ -127,13 +157,19 @@ bool holds_values(const c10::Argument& argument, const c10::IValue& value) {
   return argument.name() != "indices";
 }
 
+bool names_dtype(const c10::Argument& argument, const c10::IValue& value) {
+  return value.isInt() && argument.name() == "dtype";
+}
+
 // Empty if they differ, which is for the kernel to promote or refuse.
 std::optional<c10::ScalarType> dtype_of_values(const c10::FunctionSchema& schema,
                                                Gap::Arguments arguments) {
   std::optional<c10::ScalarType> dtype;
   for (size_t i = 0; i < arguments.size(); ++i) {
-    if (!holds_values(schema.arguments()[i], arguments[i])) continue;
-    const c10::ScalarType own = arguments[i].toTensor().scalar_type();
+    const bool is_dtype = names_dtype(schema.arguments()[i], arguments[i]);
+    if (!is_dtype && !holds_values(schema.arguments()[i], arguments[i])) continue;
+    const c10::ScalarType own =
+        is_dtype ? arguments[i].toScalarType() : arguments[i].toTensor().scalar_type();
     if (dtype.value_or(own) != own) return std::nullopt;
     dtype = own;
   }
@@ -186,8 +222,10 @@ bool OperatorGap::fill(const c10::OperatorHandle& op, torch::jit::Stack& stack) 
       c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
   if (gap_->compose == nullptr) {
     call_widened(op, stack, *dtype, gap_->wide, [&] {
+      if (gap_->amend != nullptr) gap_->amend(std::span(stack).last(parameters.size()));
       op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), &stack);
-      if (gap_->gives_pixels) stack.back().toTensor().round_().clamp_(0, UINT8_MAX);
+      if (gap_->gives_pixels && dtype == at::kByte)
+        stack.back().toTensor().round_().clamp_(0, UINT8_MAX);
     });
     return true;
   }
@@ -213,6 +251,7 @@ void call_widened(const c10::OperatorHandle& op, torch::jit::Stack& stack, c10::
   const std::vector<c10::Argument>& parameters = op.schema().arguments();
   for (size_t i = 0; i < parameters.size(); ++i) {
     c10::IValue& value = torch::jit::peek(stack, i, parameters.size());
+    if (names_dtype(parameters[i], value) && value.toScalarType() == narrow) value = wide;
     if (!holds_values(parameters[i], value) || value.toTensor().scalar_type() != narrow) continue;
     const at::Tensor original = value.toTensor();
     value = cast_to(wide, original);

@@ -52,6 +52,13 @@ bool listed(const auto& names, std::string_view name) {
   return std::ranges::find(names, name) != names.end();
 }
 
+bool is_device_aware(const c10::OperatorHandle& op, std::string_view name) {
+  // Where ldexp has a gradient of its own, it also has a kernel for integer exponents.
+  return listed(kDeviceAwareComposites, name) ||
+         (name.starts_with("aten::ldexp") &&
+          op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd));
+}
+
 bool is_view(const c10::FunctionSchema& schema) {
   return std::ranges::any_of(schema.returns(), [](const c10::Argument& result) {
     return result.alias_info() != nullptr && !result.alias_info()->isWrite();
@@ -143,7 +150,7 @@ void register_one(torch::Library& aten, const c10::OperatorHandle& op, DispatchK
     auto kernel =
         torch::CppFunction::makeFromBoxedFunctor(std::make_unique<CpuKernelAsIs>(cpu_key));
     aten.impl(name.c_str(), torch::dispatch(npu_key, std::move(kernel)));
-  } else if (on_engine || (dense && listed(kDeviceAwareComposites, name))) {
+  } else if (on_engine || (dense && is_device_aware(op, name))) {
     const Wrapper wrapper = wrapper_of(op, npu_key);
     std::optional<torch::CppFunction> kernel = dense ? make_unboxed_forwarder(op) : std::nullopt;
     if (!kernel) kernel = torch::CppFunction::makeFromBoxedKernel(make_forwarder(npu_key, wrapper));
