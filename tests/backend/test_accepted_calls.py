@@ -309,6 +309,25 @@ def test_lstm_cell_takes_mixed_dtypes():
     assert_close(cell.npu()(x.npu())[0].cpu(), expected)
 
 
+@pytest.mark.filterwarnings("ignore:.*support list")
+def test_repeat_interleave_sums_its_gradient_in_float32():
+    x = torch.ones(2, dtype=torch.bfloat16, device="npu", requires_grad=True)
+    x.repeat_interleave(torch.tensor([1024, 3], device="npu")).sum().backward()
+    assert x.grad.tolist() == [1024, 3]
+
+
+@pytest.mark.filterwarnings("ignore:.*support list", "ignore:.*return_complex")
+@pytest.mark.parametrize("return_complex", [None, False])
+def test_stft_of_a_complex_signal_has_a_gradient(return_complex):
+    def transform(x, window):
+        y = torch.stft(x, 8, window=window, center=False, return_complex=return_complex)
+        return torch.view_as_real(y) if y.is_complex() else y
+
+    x, window = torch.randn(2, 14, dtype=torch.complex64), torch.randn(8)
+    actual = with_gradient(transform, x.npu(), window.npu())
+    assert_close(actual, with_gradient(transform, x, window), rtol=1e-4, atol=1e-3)
+
+
 def test_integer_l1_loss():
     x, target = torch.tensor([1, 9, 3]).npu(), torch.tensor([2, 2, 2]).npu()
     assert_close(F.l1_loss(x, target).cpu(), torch.tensor(3))

@@ -25,8 +25,8 @@ struct Gap {
   DTypeSet on_host = 0;
   DTypeSet on_cuda = 0;
   c10::ScalarType wide = at::kFloat;
-  // For a kernel that exists: which calls it refuses, or is slow in on a CPU without arithmetic in
-  // that dtype.
+  bool (*concerns)(Arguments) = nullptr;  // If only some calls have the gap.
+  // For a kernel that exists, and is slow on a CPU without arithmetic in that dtype.
   bool (*pays)(Arguments) = nullptr;
   // Where no wider dtype is exact: gives the result in int64. Empty if an argument is faulty.
   at::Tensor (*compose)(Arguments) = nullptr;
@@ -55,6 +55,11 @@ bool always_pays(Gap::Arguments /*arguments*/) { return true; }
 
 bool takes_mean(Gap::Arguments arguments) {
   return arguments.back().toInt() == at::Reduction::Mean;
+}
+
+// Its gradient is summed by index_add.
+bool repeats_for_autograd(Gap::Arguments arguments) {
+  return arguments[1].isTensor() && arguments[0].toTensor().requires_grad();
 }
 
 at::Tensor sums_of_products(const at::Tensor& rows, int64_t rank, const at::Tensor& vector) {
@@ -99,7 +104,7 @@ constexpr auto kGaps = std::to_array<Gap>({
     {"angle", 0, kHalves},
     {"histc", 0, kHalves},
 
-    // Kernels of the CPU, and two composites, that would round after each step.
+    // Kernels of the CPU, and composites, that would round after each step.
     {"grid_sampler_*", kHalves},
     {"native_layer_norm_backward", kHalves},
     {"nll_loss_forward", kHalves},
@@ -110,6 +115,7 @@ constexpr auto kGaps = std::to_array<Gap>({
     {"upsample_trilinear3d*", kHalves},
     {"binary_cross_entropy_with_logits", kHalves, kHalves},
     {"soft_margin_loss", kHalves, kHalves},
+    {"repeat_interleave", kHalves, kHalves, at::kFloat, &repeats_for_autograd},
 
     {"l1_loss", dtype_bit(at::kLong), dtype_bit(at::kLong), at::kDouble, &takes_mean},
     {"abs", kTruth, 0, at::kByte},
@@ -154,7 +160,7 @@ DTypeSet fast_halves() {
 bool holds_values(const c10::Argument& argument, const c10::IValue& value) {
   if (!value.isTensor() || !value.toTensor().defined()) return false;
   if (argument.name() == "target") return value.toTensor().is_floating_point();
-  return argument.name() != "indices";
+  return argument.name() != "indices" && argument.name() != "repeats";
 }
 
 bool names_dtype(const c10::Argument& argument, const c10::IValue& value) {
@@ -202,6 +208,7 @@ std::optional<c10::ScalarType> OperatorGap::dtype_to_widen(const c10::OperatorHa
   const Gap::Arguments arguments = std::span(stack).last(op.schema().arguments().size());
   const std::optional<c10::ScalarType> dtype = dtype_of_values(op.schema(), arguments);
   if (!dtype || (dtypes_ & dtype_bit(*dtype)) == 0) return std::nullopt;
+  if (gap_->concerns != nullptr && !gap_->concerns(arguments)) return std::nullopt;
   return gap_->pays == nullptr || gap_->pays(arguments) ? dtype : std::nullopt;
 }
 

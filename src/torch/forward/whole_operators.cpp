@@ -1,10 +1,14 @@
 #include "torch/forward/whole_operators.h"
 
+#include <ATen/ops/imag.h>
+#include <ATen/ops/real.h>
+#include <ATen/ops/view_as_real.h>
 #include <c10/util/CallOnce.h>
 
 #include <array>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "torch/forward/gaps.h"
@@ -30,6 +34,33 @@ constexpr auto kWholeOperators = std::to_array<std::string_view>({
     "_foreach_log2", "_foreach_log2_", "_foreach_reciprocal", "_foreach_reciprocal_"});
 // clang-format on
 
+// PyTorch sums the gradient of overlapping frames with index_add, which Ascend lacks for complex
+// tensors. The transform is linear, so the two parts of the signal go through it one at a time.
+void stft_by_parts(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  const c10::FunctionSchema& schema = op.schema();
+  const std::span<c10::IValue> given = std::span(stack).last(schema.arguments().size());
+  const auto named = [&](std::string_view name) -> c10::IValue& {
+    return given[schema.argumentIndexWithName(name).value_or(0)];
+  };
+  const at::Tensor self = named("self").toTensor();
+  if (!self.is_complex() || !self.requires_grad() || named("onesided").toOptional<bool>() == true) {
+    return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, stack);
+  }
+  const bool gives_complex = named("return_complex").toOptional<bool>().value_or(true);
+  named("onesided") = false;
+  named("return_complex") = true;
+  const auto transform = [&](const at::Tensor& part) {
+    torch::jit::Stack own(given.begin(), given.end());
+    own.front() = part;
+    op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, own);
+    return own.back().toTensor();
+  };
+  const at::Tensor sum =
+      transform(at::real(self)).add(transform(at::imag(self)), c10::complex<double>(0, 1));
+  torch::jit::drop(stack, given.size());
+  stack.emplace_back(gives_complex ? sum : at::view_as_real(sum));
+}
+
 class WholeOperator final : public c10::OperatorKernel {
  public:
   explicit WholeOperator(c10::DispatchKey composite) : composite_(composite) {}
@@ -44,6 +75,7 @@ class WholeOperator final : public c10::OperatorKernel {
       rules_->check(torch::jit::last(*stack, op.schema().arguments().size()));
     }
     const OwnOperatorScope scope;
+    if (op.schema().name() == "aten::stft") return stft_by_parts(op, *stack);
     gap_.call_composite(op, *stack, [&] { op.callBoxedForDispatchKey(composite_, *stack); });
   }
 
