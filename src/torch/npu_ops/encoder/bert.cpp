@@ -43,7 +43,8 @@ void attention_alone(Op& op, In query, In key, In value, In mask, const at::Scal
 void scored_attention_grad(Op& op, In grad, In softmax, In query, In key, In value, In bytes,
                            const at::Scalar& scale, double keep_prob, Out dq, Out dk, Out dv) {
   const Shape scores = check_layers(op, query, key, value, keep_prob), &heads = query.shape;
-  op.check_tensor(grad, {query.dtype}, {{heads[0] * heads[2], heads[1] * heads[3]}});
+  op.check_tensor(grad, {query.dtype});
+  op.check(grad.numel() == query.numel(), grad, " must have as many elements as ", query);
   op.check_tensor(softmax, {query.dtype}, {scores});
   op.check_tensor(bytes, {kUInt8}, {{scores.numel()}});
   const double factor = scale.toDouble();
