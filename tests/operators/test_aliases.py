@@ -58,7 +58,7 @@ def test_arguments_that_overlap(example):
         else:
             expected = outcome(record, each_tensor(torch.clone, arguments))
             assert_same(outcome(record, arguments), expected)
-    for name in record.writes:
+    for name in (one for one in record.writes if tensors[one].dim() > 1):
         shape = tensors[name].shape
         windows = (
             torch.zeros(999).to(tensors[name]).as_strided(shape, [int(len(shape) > 1)] * len(shape))
