@@ -23,7 +23,8 @@ struct PagedAttention {
   static constexpr int kMaxGpuKeySize = 576;  // With the rope part.
   static constexpr int kMaxGpuValueSize = 512;
 
-  // Values that may vary along these axes. Strides are in elements, and 0 where they do not.
+  // Values that may vary along these axes, but not along both tokens and channels. Strides are in
+  // elements, and 0 where they do not.
   struct Parameter {
     FloatArray values;
     int64_t sequence_stride = 0, token_stride = 0, head_stride = 0, channel_stride = 0;
@@ -82,7 +83,7 @@ struct PagedAttention {
   float* max = nullptr;
   float* sum = nullptr;
 
-  // On a GPU, a sequence of more keys is split into parts, which meet in `parts`.
+  // On a GPU, a long sequence is split into parts of about so many keys, which meet in `parts`.
   int32_t part_keys = 0;
   float* parts = nullptr;
 

@@ -47,7 +47,6 @@ struct Grid {
   int64_t blocks;
   int threads;
   size_t shared_bytes = 0;
-  unsigned cluster_blocks = 1;  // More need Hopper.
 };
 
 // From Hopper on, the grid is set up while the kernel before it drains. So `kernel` must call
@@ -57,18 +56,14 @@ template <class... Parameters>
 void launch_grid(void (*kernel)(Parameters...), const Grid& grid, cudaStream_t stream,
                  const std::type_identity_t<Parameters>&... arguments) {
   if (grid.blocks == 0) return;
-  cudaLaunchAttribute attributes[] = {{.id = cudaLaunchAttributeProgrammaticStreamSerialization},
-                                      {.id = cudaLaunchAttributeClusterDimension}};
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  attributes[1].val.clusterDim = {grid.cluster_blocks, 1, 1};
+  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{.gridDim = static_cast<unsigned>(grid.blocks),
                                   .blockDim = static_cast<unsigned>(grid.threads),
                                   .dynamicSmemBytes = grid.shared_bytes,
                                   .stream = stream,
-                                  .attrs = attributes,
-                                  .numAttrs = grid.cluster_blocks > 1 ? 2U
-                                              : runs_sm90()           ? 1U
-                                                                      : 0U};
+                                  .attrs = &overlap,
+                                  .numAttrs = runs_sm90() ? 1U : 0U};
   cudaLaunchKernelEx(&config, kernel, arguments...);  // launch_on_cuda() collects the error.
 }
 
@@ -88,6 +83,9 @@ __device__ inline void admit_next_kernel() {
 __device__ inline int lane_id() { return static_cast<int>(threadIdx.x % kWarpSize); }
 __device__ inline int warp_id() { return static_cast<int>(threadIdx.x / kWarpSize); }
 __device__ inline int warp_count() { return static_cast<int>(blockDim.x / kWarpSize); }
+
+// Lane 0's value. The compiler can then keep it, and what follows from it, in uniform registers.
+__device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 // Every lane gets the result.
 template <class T, class Operation>

@@ -29,22 +29,6 @@ __device__ inline void publish_shared_writes() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// A block's number in its cluster, and where one of its addresses is in another block.
-__device__ inline int cluster_rank() {
-  int rank = 0;
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-  return rank;
-}
-__device__ inline uint32_t address_in(int rank, uint32_t address) {
-  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
-  return address;
-}
-
-// By all threads of all its blocks.
-__device__ inline void sync_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
-
 // A phase ends when all arrivals and all announced bytes are in.
 class Barrier {
  public:
@@ -55,21 +39,6 @@ class Barrier {
 
   __device__ void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
-  }
-
-  // At its twin in a block of the cluster.
-  __device__ void arrive_in(int rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(rank, address()))
-                 : "memory");
-  }
-
-  // Sets the twin of `word`, whose four bytes the twin of this barrier must expect.
-  __device__ void send(int rank, const int& word, int value) {
-    asm volatile(
-        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
-            address_in(rank, shared_address(&word))),
-        "r"(value), "r"(address_in(rank, address()))
-        : "memory");
   }
 
   __device__ void arrive_expecting(int bytes) {
@@ -124,11 +93,6 @@ struct Ring {
   __device__ void release(uint32_t turn) {
     if (lane_id() == 0) empty[stage(turn)].arrive();
   }
-
-  // Likewise, where the cluster's `blocks` fill each other's buffers.
-  __device__ void release_in_cluster(uint32_t turn, int blocks) {
-    if (lane_id() < blocks) empty[stage(turn)].arrive_in(lane_id());
-  }
 };
 
 // By one thread. `done` must expect the bytes, and the map be a __grid_constant__.
@@ -141,17 +105,6 @@ __device__ inline void load_panel(uint32_t target, const CUtensorMap& map, int c
       : "memory");
 }
 
-// Likewise into both blocks of a cluster of two.
-__device__ inline void load_panel_into_pair(uint32_t target, const CUtensorMap& map, int column,
-                                            int row, int axis2, Barrier& done) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::"
-      "cluster "
-      "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(target),
-      "l"(&map), "r"(column), "r"(row), "r"(axis2), "r"(0), "r"(done.address()), "h"(uint16_t{3})
-      : "memory");
-}
-
 // Likewise for plain bytes.
 __device__ inline void load_bytes(uint32_t target, const void* source, int bytes, Barrier& done) {
   asm volatile(
@@ -159,6 +112,23 @@ __device__ inline void load_bytes(uint32_t target, const void* source, int bytes
           "r"(target),
       "l"(source), "r"(bytes), "r"(done.address())
       : "memory");
+}
+
+// The other way, by one thread, which must wait for the reads before the bytes change or its block
+// ends.
+__device__ inline void store_panel(const CUtensorMap& map, int column, int row, int axis2,
+                                   uint32_t source) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(
+          &map),
+      "r"(column), "r"(row), "r"(axis2), "r"(0), "r"(source)
+      : "memory");
+}
+__device__ inline void end_batch_of_stores() {
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+__device__ inline void await_reads_of_stores() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 template <int kRows, int kColumns>

@@ -12,9 +12,6 @@ inline constexpr int kGroupWarps = 4;
 inline constexpr int kGroupThreads = kGroupWarps * kWarpSize;
 inline constexpr int kGroupRows = kGroupWarps * kWarpRows;
 
-// Lane 0's value. The compiler can then keep it, and what follows from it, in uniform registers.
-__device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
-
 // Warpgroups that need few registers hand them to those that need many.
 template <int kRegisters>
 __device__ void shrink_registers() {

@@ -45,24 +45,26 @@ struct SumsToResult {
   bool packs_scale = false;               // `scale` and `offset` count as if they had been packed.
   int32_t scale_stride = 1, offset_stride = 1;  // 0 for a single value.
 
-  struct Affine {
-    float scale, offset;
+  struct Column {
+    int32_t sum_bias;
+    float scale, offset, bias;
   };
 
-  ANYNPU_HOST_DEVICE Affine affine(int32_t column) const {
+  ANYNPU_HOST_DEVICE Column factors_of(int32_t column) const {
     // Adding -0 changes nothing, not even a zero's sign.
-    Affine both{scale ? scale[column * scale_stride] : 1,
-                offset != nullptr ? offset[column * offset_stride] : -0.0F};
+    Column own{sum_bias != nullptr ? sum_bias[column] : 0, scale ? scale[column * scale_stride] : 1,
+               offset != nullptr ? offset[column * offset_stride] : -0.0F,
+               bias ? bias[column] : -0.0F};
     if (packed_scale != nullptr) {
       const int64_t word = packed_scale[column * scale_stride];
       constexpr int kSpare = 64 - kPackedOffsetBits;
-      both.scale = bit_cast<float>(static_cast<uint32_t>(word));
-      both.offset += static_cast<float>(word << (kSpare - kPackedOffsetPosition) >> kSpare);
+      own.scale = bit_cast<float>(static_cast<uint32_t>(word));
+      own.offset += static_cast<float>(word << (kSpare - kPackedOffsetPosition) >> kSpare);
     } else if (packs_scale) {
-      both.scale = bit_cast<float>(bit_cast<uint32_t>(both.scale) & ~0U << kDroppedScaleBits);
-      both.offset = round_within(both.offset, 1 << (kPackedOffsetBits - 1));
+      own.scale = bit_cast<float>(bit_cast<uint32_t>(own.scale) & ~0U << kDroppedScaleBits);
+      own.offset = round_within(own.offset, 1 << (kPackedOffsetBits - 1));
     }
-    return both;
+    return own;
   }
 
   // To a whole number from -bound to below bound.
@@ -72,20 +74,19 @@ struct SumsToResult {
 
   // `Sum` is int32_t or float.
   template <class Sum>
-  ANYNPU_HOST_DEVICE void operator()(int64_t row, int32_t column, Sum sum) const {
+  ANYNPU_HOST_DEVICE void operator()(int64_t row, int32_t column, Sum sum, const Column& by) const {
     const int64_t index = row * outputs + column;
     if constexpr (std::is_integral_v<Sum>) {
-      if (sum_bias != nullptr) sum = static_cast<Sum>(int64_t{sum} + sum_bias[column]);
+      sum = static_cast<Sum>(int64_t{sum} + by.sum_bias);
       if (dtype == DType::kInt32) {
         static_cast<int32_t*>(y)[index] = sum;
         return;
       }
     }
-    const Affine by = affine(column);
     float value = static_cast<float>(sum) * by.scale;
     if (row_scale != nullptr) value *= row_scale[row];
     value += by.offset;
-    if (bias) value += bias[column];
+    value += by.bias;
     if (dtype != DType::kInt8) return FloatArray{y, dtype}.set(index, value);
     static_cast<int8_t*>(y)[index] = static_cast<int8_t>(round_within(value, 128));
   }
@@ -99,6 +100,7 @@ struct SumsToResult {
 struct QuantizedMatmul {
   static constexpr std::string_view kName = "QuantizedMatmul";
   static constexpr int kGpuColumns = 256, kGpuRows = 64, kGpuDepth = 64;  // Of a block's step.
+  static constexpr int kGpuFewRows = 16;
   static constexpr int kMaxGpuInputs = 1 << 24;
 
   DType dtype = DType::kBFloat16;  // Of x.
@@ -112,11 +114,13 @@ struct QuantizedMatmul {
   uint32_t* sums = nullptr;
 
   constexpr int parts() const {
-    constexpr int64_t kBlocks = 512, kLeastSteps = 4;
+    // As many blocks as an H100 runs at once. It is the same for any GPU, and so are the results.
+    constexpr int64_t kProcessors = 132, kLeastSteps = 4;
+    const int64_t blocks = kProcessors * (rows <= kGpuFewRows ? 3 : 2);
     const int64_t tiles =
         int64_t{(outputs + kGpuColumns - 1) / kGpuColumns} * ((rows + kGpuRows - 1) / kGpuRows);
     const int64_t most = std::max<int64_t>(inputs / (kGpuDepth * kLeastSteps), 1);
-    return static_cast<int>(std::clamp<int64_t>(kBlocks / tiles, 1, most));
+    return static_cast<int>(std::clamp<int64_t>(blocks / tiles, 1, most));
   }
 };
 

@@ -20,7 +20,6 @@ class Consumer {
   __device__ __forceinline__ void run() {
     terms().start_bias(query(), key());
     if constexpr (!kByKeys) read_own_numbers();
-    TermBits bits = terms().bits_of(query(), key());
     input_grad_.clear();
     value_grad_.clear();
     shared_.rows_are_in.wait(0);
@@ -34,6 +33,9 @@ class Consumer {
       hopper::start_product_transposed<T>(weights, shared_.rows[0], first_row, columns[0]);
       hopper::start_product_transposed<T>(grads, shared_.rows[1], first_row, columns[1]);
 
+      const TermBits bits = attention_.has_bits()
+                                ? shared_.bits[shared_.steps.stage(turn)][warp_][lane_id()]
+                                : TermBits{};
       hopper::finish_product<1>(weights);
       terms().complete(weights, bits);
       const Sides<kByKeys> sides = this->sides();
@@ -56,10 +58,7 @@ class Consumer {
       hopper::start_adding_product<T>(input_grad_, rounded_grads, columns[0]);
 
       job_.advance();
-      if (turn + 1 < job_.steps) {
-        terms().start_bias(query(), key());
-        bits = terms().bits_of(query(), key());
-      }
+      if (turn + 1 < job_.steps) terms().start_bias(query(), key());
       hopper::finish_product<0>(input_grad_);
       if constexpr (kByKeys) value_grad_.pin();
       __syncwarp();
@@ -174,8 +173,10 @@ __global__ void __launch_bounds__(kThreads, 1)
 #if ANYNPU_HAS_WGMMA
   extern __shared__ __align__(hopper::kPanelAlignment) unsigned char memory[];
   auto& shared = *reinterpret_cast<Shared<kSize>*>(memory);
+  const bool has_bits = parameters.attention.forward.has_bits();
   if (threadIdx.x == 0) {
-    shared.steps.init(kConsumers * hopper::kGroupWarps, 3);  // Two tiles, and the queries' numbers.
+    // Two tiles, the queries' numbers, and the bits.
+    shared.steps.init(kConsumerWarps, 3 + (has_bits ? kBitWarps : 0));
     shared.rows_are_in.init(2);
     shared.ragged.init(2);
     hopper::publish_shared_writes();
@@ -183,12 +184,13 @@ __global__ void __launch_bounds__(kThreads, 1)
   __syncthreads();
   await_earlier_kernels();
 
-  const int warp = hopper::uniform(warp_id());
+  const int warp = uniform(warp_id());
   if (warp < hopper::kGroupWarps) {
-    hopper::shrink_registers<kProducerRegisters>();
+    hopper::shrink_registers<producer_registers(true)>();
     if (warp == 0) load_job<kByKeys>(parameters, shared);
+    if (warp > 0 && has_bits) make_bits<T, kByKeys>(parameters.attention.forward, shared, warp - 1);
   } else {
-    hopper::grow_registers<kConsumerRegisters>();
+    hopper::grow_registers<consumer_registers(true)>();
     Consumer<T, kSize, kByKeys>(parameters.attention, shared, warp - hopper::kGroupWarps).run();
   }
 #endif

@@ -119,9 +119,12 @@ class Consumer {
 
   template <int kLater>
   __device__ __forceinline__ RowFactors finish_scores() {
-    TermBits bits;
+    TermBits bits{};
     const int row = job_.row + warp_row();
-    if constexpr (Shape::kHasTerms) bits = terms().bits_of(row, job_.key);
+    if (Shape::kHasTerms && attention_.has_bits()) {
+      bits = shared_.bits[shared_.keys.stage(turn_)][warp_][lane_id()];
+      __syncwarp();
+    }
     hopper::finish_product<kLater>(scores_);
     shared_.keys.release(turn_);
     if constexpr (Shape::kHasTerms) {

@@ -11,7 +11,7 @@ namespace anynpu::ops::paged {
 namespace {
 
 constexpr int kMaxWarps = 8;
-constexpr int kSliceKeys = 16;
+constexpr int kStepsAtOnce = kChannelStep / kStepDepth;
 
 // 16 rows of a job, and kColumns of their output.
 template <class T, int kColumns>
@@ -22,9 +22,9 @@ class Warp {
       : attention_(parameters.attention),
         shape_(parameters.shape),
         job_(job),
-        key_warp_(warp_id() % shape_.key_warps),
-        row_(warp_id() / shape_.key_warps % shape_.row_warps * kWarpRows),
-        column_(warp_id() / (shape_.key_warps * shape_.row_warps) * kColumns) {
+        key_warp_(uniform(warp_id()) % shape_.key_warps),
+        row_(uniform(warp_id()) / shape_.key_warps % shape_.row_warps * kWarpRows),
+        column_(uniform(warp_id()) / (shape_.key_warps * shape_.row_warps) * kColumns) {
     for (int half = 0; half < 2; ++half) {
       const int diagonal = job.token_of(row_of(half)) + shift;
       first_[half] = max(diagonal + attention_.low, 0);
@@ -75,17 +75,24 @@ class Warp {
     queries += (row_ + lane_id() % 16) * shape_.key_stride + lane_id() / 16 * kPieceBytes;
     keys +=
         (lane_id() / 16 * 8 + lane_id() % 8) * shape_.key_stride + lane_id() / 8 % 2 * kPieceBytes;
-    Accumulator<kSliceKeys> scores;
-    scores.clear();
-#pragma unroll 4
-    for (int channel = 0; channel < shape_.depth; channel += kStepDepth) {
-      uint32_t query[4], key[4];
-      load_matrices(query, queries + 2 * channel);
-      load_matrices(key, keys + 2 * channel);
-      add_product<T>(scores.values, query, key);
-      add_product<T>(scores.values + 4, query, key + 2);
+    Accumulator<kSliceKeys> sums[2] = {};  // Two, which do not wait for each other.
+#pragma unroll 2
+    for (int channel = 0; channel < shape_.depth; channel += kChannelStep) {
+      uint32_t query[kStepsAtOnce][4], key[kStepsAtOnce][4];
+#pragma unroll
+      for (int i = 0; i < kStepsAtOnce; ++i) {
+        load_matrices(query[i], queries + 2 * (channel + i * kStepDepth));
+        load_matrices(key[i], keys + 2 * (channel + i * kStepDepth));
+      }
+#pragma unroll
+      for (int i = 0; i < kStepsAtOnce; ++i) {
+        add_product<T>(sums[i % 2].values, query[i], key[i]);
+        add_product<T>(sums[i % 2].values + 4, query[i], key[i] + 2);
+      }
     }
-    return scores;
+#pragma unroll
+    for (int i = 0; i < sums[0].kCount; ++i) sums[0].values[i] += sums[1].values[i];
+    return sums[0];
   }
 
   // Scales the scores, adds the bias, and hides what is hidden. This lane's start at `first_key`.
@@ -101,18 +108,22 @@ class Warp {
     const PagedAttention::Scores &bias = attention_.bias, &hidden = attention_.hidden;
     if (bias.data == nullptr && hidden.data == nullptr) return;
 #pragma unroll
-    for (int i = 0; i < scores.kCount; ++i) {
-      if (!is_in_band(i)) continue;
-      const auto place = [&](const PagedAttention::Scores& in) {
-        const int row = row_of(scores.half(i));
-        return job_.number * in.strides[0] + job_.head_of(row) * in.strides[1] +
-               job_.token_of(row) * in.strides[2] + (first_key + scores.column(i)) * in.strides[3];
-      };
-      if (bias.data != nullptr) {
-        scores.values[i] += static_cast<float>(static_cast<const T*>(bias.data)[place(bias)]);
-      }
-      if (hidden.data != nullptr && static_cast<const uint8_t*>(hidden.data)[place(hidden)] != 0) {
-        scores.values[i] = -INFINITY;
+    for (int half = 0; half < 2; ++half) {
+      const int head = job_.head_of(row_of(half)), token = job_.token_of(row_of(half));
+#pragma unroll
+      for (int i = 0; i < scores.kCount; ++i) {
+        if (scores.half(i) != half || !is_in_band(i)) continue;
+        const auto place = [&](const PagedAttention::Scores& in) {
+          return job_.number * in.strides[0] + head * in.strides[1] + token * in.strides[2] +
+                 (first_key + scores.column(i)) * in.strides[3];
+        };
+        if (bias.data != nullptr) {
+          scores.values[i] += static_cast<float>(static_cast<const T*>(bias.data)[place(bias)]);
+        }
+        if (hidden.data != nullptr &&
+            static_cast<const uint8_t*>(hidden.data)[place(hidden)] != 0) {
+          scores.values[i] = -INFINITY;
+        }
       }
     }
   }
@@ -126,12 +137,16 @@ class Warp {
     }
     values += lane_id() % 16 * shape_.value_stride + lane_id() / 16 * kPieceBytes + 2 * column_;
 #pragma unroll
-    for (int column = 0; column < kColumns; column += 16) {
+    for (int column = 0; column < kColumns; column += kChannelStep) {
       if (column_ + column >= attention_.value.size) break;
-      uint32_t value[4];
-      load_transposed(value, values + 2 * column);
-      add_product<T>(out_.values + column / 2, weights, value);
-      add_product<T>(out_.values + column / 2 + 4, weights, value + 2);
+      uint32_t value[kStepsAtOnce][4];
+#pragma unroll
+      for (int i = 0; i < kStepsAtOnce; ++i)
+        load_transposed(value[i], values + 2 * (column + 16 * i));
+#pragma unroll
+      for (int i = 0; i < 2 * kStepsAtOnce; ++i) {
+        add_product<T>(out_.values + column / 2 + 4 * i, weights, value[i / 2] + i % 2 * 2);
+      }
     }
   }
 
@@ -162,9 +177,10 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
   await_earlier_kernels();
   admit_next_kernel();
 
-  const int keys = keys_of(attention, job);
+  const int keys = uniform(keys_of(attention, job));
   const int shift = attention.band_ends_at_last_key ? keys - job.sequence.rows : 0;
-  const int first = min(max(job.token_of(0) + shift + attention.low, 0), keys);
+  const int first =
+      min(max(job.token_of(0) + shift + attention.low, 0), keys) / kSliceKeys * kSliceKeys;
   const int after = min(job.token_of(job.rows - 1) + shift + attention.high + 1, keys);
   const int part_tiles =
       (max(after - first, 0) + job.parts * shape.keys - 1) / (job.parts * shape.keys);
@@ -175,7 +191,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
   const auto stage_at = [&](int stage) {
     return queries + shape.rows() * shape.key_stride + stage * shape.stage_bytes;
   };
-  Loader<T> loader(parameters, job, end);
+  Loader<T> loader(parameters, job, begin, end, queries + shape.tiles_end());
   Warp<T, kColumns> warp(parameters, job, shift, end);
   loader.start_queries(queries);
   // Each turn starts the copies of one tile, and multiplies one that is `ahead` keys before it.
@@ -185,7 +201,6 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
     if (key >= begin) {
       shape.stages == 2 ? await_copies<0>() : await_copies<1>();
       loader.finish_tile(key, stage_at(next));
-      __syncthreads();
     }
     if (key + ahead < end) loader.start_tile(key + ahead, stage_at(filled));
     end_batch_of_copies();
@@ -233,14 +248,18 @@ bool values_are_in_keys(const PagedAttention& attention) {
 }
 
 int shared_bytes(const PagedAttention& attention, const Shape& shape) {
-  return std::max<int>(shape.rows() * shape.key_stride + shape.stages * shape.stage_bytes,
+  const int factors =
+      has_codes(attention) ? (attention.key.size + attention.value.size) * sizeof(float2) : 0;
+  return std::max<int>(shape.tiles_end() + factors,
                        shape.rows() * shape.key_warps * part_floats(attention) * sizeof(float));
 }
 
 // The largest tiles that fit, for sequences of up to `rows` stacked rows.
 Shape choose_shape(const PagedAttention& attention, int64_t rows, int warp_columns) {
   constexpr int kMostKeys = 4 * kSliceKeys;
-  const auto padded = [](int size) { return (size + kStepDepth - 1) / kStepDepth * kStepDepth; };
+  const auto padded = [](int size) {
+    return (size + kChannelStep - 1) / kChannelStep * kChannelStep;
+  };
   // An odd number of pieces spreads eight rows over all banks.
   const auto stride_for = [&](int size) { return 2 * padded(size) + kPieceBytes; };
   const bool is_shared = values_are_in_keys(attention);

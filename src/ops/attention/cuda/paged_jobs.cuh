@@ -9,18 +9,23 @@
 // How paged attention is divided among blocks, and how the parts of a softmax meet again.
 namespace anynpu::ops::paged {
 
+inline constexpr int kSliceKeys = 16;
+inline constexpr int kChannelStep = 64;
+
 // A block's warps each take 16 rows, every key_warps-th 16 keys of a tile, and some of the values'
-// columns. Shared memory holds the rows' queries, and then `stages` tiles of keys and values.
+// columns. Shared memory holds the rows' queries, `stages` tiles of keys and values, and for an
+// 8-bit cache each channel's scale and offset.
 struct Shape {
   int row_warps, key_warps, value_warps;
   int keys;  // In a tile.
   int stages;
-  int depth;                     // Of the scores' products: a multiple of 16.
+  int depth;                     // Of the scores' products: a multiple of kChannelStep.
   int key_stride, value_stride;  // In bytes, as are the next. Queries lie as keys do.
   int value_offset;              // In a stage; 0 if the values are the keys' first channels.
   int stage_bytes;
 
   constexpr int rows() const { return row_warps * kWarpRows; }
+  constexpr int tiles_end() const { return rows() * key_stride + stages * stage_bytes; }
   constexpr int warps() const { return row_warps * key_warps * value_warps; }
 };
 
@@ -129,7 +134,10 @@ __device__ void merge_parts(const PagedAttention& attention, const float* parts,
                             int count, int warp, int warps, const Store& store) {
   constexpr int kMostWays = 8;
   const int size = attention.value.size, stride = part_floats(attention);
-  const int ways = 1 << (31 - __clz(min(count, kMostWays))), lanes = kWarpSize / ways;
+  // A warp's lanes divide the parts only if there are too few columns for all warps.
+  const int spare = warps * kWarpSize * 4 / (rows * size);
+  const int ways = 1 << (31 - __clz(max(min(min(count, spare), kMostWays), 1))),
+            lanes = kWarpSize / ways;
   const int way = lane_id() / lanes, slabs = (size / 4 + lanes - 1) / lanes;
   for (int item = warp; item < rows * slabs; item += warps) {
     const int row = item / slabs, column = (item % slabs * lanes + lane_id() % lanes) * 4;

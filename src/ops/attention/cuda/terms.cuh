@@ -13,10 +13,11 @@ inline constexpr int kTermColumns = 64;
 using TermScores = Accumulator<kTermColumns>;
 using BiasTile = uint4[kWarpRows * kTermColumns * 2 / kPieceBytes];
 
-// Each lane has 16 keys of two queries.
-struct TermBits {
-  uint32_t hidden = 0, kept = 0;
+// Each lane has 16 keys of two queries. They take long to make, so spare warps make them ahead.
+struct __align__(8) TermBits {
+  uint32_t hidden, kept;
 };
+using WarpBits = TermBits[kWarpSize];
 
 // Calls `visit(i, bit)` for each of this thread's scores.
 template <bool kByKeys, class Visit>
@@ -81,7 +82,7 @@ class Terms {
     key = min(key + (kByKeys ? 0 : lane_id() % 4 * 16), segment_.keys - 1);
     const int queries[] = {min(query, segment_.rows - 1),
                            min(query + (kByKeys ? 1 : 8), segment_.rows - 1)};
-    TermBits bits;
+    TermBits bits{};
     if (attention_.hidden != nullptr)
       bits.hidden = hidden(queries[0], key) | hidden(queries[1], key) << 16;
     if (attention_.kept_scale != 0) bits.kept = kept(queries, key);

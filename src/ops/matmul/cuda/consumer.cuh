@@ -9,17 +9,17 @@ namespace anynpu::ops::product {
 template <class Operands, class Shape>
 class Consumer {
  public:
-  __device__ Consumer(Shared<Shape>& shared, int number, int blocks)
-      : shared_(shared), number_(number), blocks_(blocks) {}
+  __device__ Consumer(Shared<Shape>& shared, int number) : shared_(shared), number_(number) {}
 
   template <class Job>
   __device__ __forceinline__ void run(const Job& job) {
     constexpr int kStride = kConsumers / Shape::kSharers;
     for (place_ = Shape::kTogether ? 0 : number_;; place_ += kStride) {
       shared_.tiles.await(place_);
-      if (hopper::uniform(tile().rows) == 0) return;
+      if (uniform(tile().rows) == 0) break;
       compute(job);
     }
+    if (thread_in_group() == 0) hopper::await_reads_of_stores();
   }
 
  private:
@@ -48,9 +48,8 @@ class Consumer {
   }
 
   template <int kRows, Layout kLayout>
-  __device__ __forceinline__ void multiply_rows(Values& sums, bool has_offset) {
-    const uint32_t first = hopper::uniform(tile().turn),
-                   end = first + hopper::uniform(tile().steps);
+  __device__ __forceinline__ void multiply_rows(Values& sums) {
+    const uint32_t first = uniform(tile().turn), end = first + uniform(tile().steps);
     sums.template pin<kRows>();
     await_turn();
     uint32_t turn = first;
@@ -60,25 +59,23 @@ class Consumer {
       const uint32_t stage = shared_.stage_at(turn);
       if (turn + 1 == end) pass_turn();
       Operands::template add_step<kRows, kLayout>(
-          sums,
-          {stage + (kExpands ? 0 : share() * 2 * kPanelBytes), stage + Shape::kRowsOffset,
-           has_offset},
+          sums, {stage + (kExpands ? 0 : share() * 2 * kPanelBytes), stage + Shape::kRowsOffset},
           turn != first);
       if constexpr (Operands::kFinishesSteps) {
-        shared_.stages.release_in_cluster(turn, blocks_);
+        shared_.stages.release(turn);
       } else {
         cute::warpgroup_wait<1>();
-        if (turn != first) shared_.stages.release_in_cluster(turn - 1, blocks_);
+        if (turn != first) shared_.stages.release(turn - 1);
       }
     } while (++turn != end);
     cute::warpgroup_wait<0>();
     sums.template pin<kRows>();
-    if (!Operands::kFinishesSteps) shared_.stages.release_in_cluster(end - 1, blocks_);
+    if (!Operands::kFinishesSteps) shared_.stages.release(end - 1);
   }
 
   // Gives a tile without steps its zeros.
   __device__ __forceinline__ bool skip_empty(Rounded<Shape::kRows>& rounded) {
-    if (hopper::uniform(tile().steps) > 0) return false;
+    if (uniform(tile().steps) > 0) return false;
     await_turn();
     pass_turn();
     rounded = {};
@@ -87,12 +84,11 @@ class Consumer {
 
   // With the narrowest of these widths that holds the tile.
   template <Layout kLayout, int kRows, int... kWider>
-  __device__ __forceinline__ void multiply(Values& sums, bool has_offset = false) {
+  __device__ __forceinline__ void multiply(Values& sums) {
     if constexpr (kRows < Shape::kRows) {
-      if (hopper::uniform(tile().rows) > kRows)
-        return multiply<kLayout, kWider...>(sums, has_offset);
+      if (uniform(tile().rows) > kRows) return multiply<kLayout, kWider...>(sums);
     }
-    multiply_rows<kRows, kLayout>(sums, has_offset);
+    multiply_rows<kRows, kLayout>(sums);
   }
 
   static __device__ __forceinline__ void round(const Values& sums, Rounded<Shape::kRows>& rounded) {
@@ -108,30 +104,40 @@ class Consumer {
       multiply<Layout::kOuter, 64, 128, 192>(sums);
       round(sums, rounded);
     }
-    Part own = part(kPanelRows);
-    own.row += int64_t{tile().group} * job.product.left_width;
+    const Part own = part(kPanelRows);
+    const int group = tile().group;
     release_tile();
-    Chunk& chunk = shared_.chunks[number_];
-    rounded.for_each_chunk(own, {false}, chunk, [&](int first) {
-      write_plain(own, first, chunk, job.product.y, job.product.right_width);
-    });
+    rounded.template store<2>(own, {false}, shared_.boxes[number_], {job.y, group});
+  }
+
+  template <Layout kLayout>
+  __device__ __forceinline__ void multiply_any_rows(Values& sums) {
+    if constexpr (kExpands) {
+      multiply<kLayout, 16, 64, 128>(sums);
+    } else {
+      multiply<kLayout, 16, 64, 96, 128, 160, 192>(sums);
+    }
   }
 
   __device__ __forceinline__ void multiply_and_round(const GroupedMatmul& product,
                                                      Rounded<Shape::kRows>& rounded) {
     auto& factors = shared_.factors[number_];
     const bool has_factors = Operands::kBytes == 1 || product.bias;
-    if (has_factors) load_factors(product, tile().group, part(kPanelRows), factors);
+    // Beside the most sums there are no registers for them.
+    constexpr bool kLoadsEarly = Operands::kBytes == 1;
+    OwnFactors<Shape::kRows> own;
+    if constexpr (kLoadsEarly) own.load(product, tile().group, part(kPanelRows));
     Values sums{};
     if (product.transposed) {
-      multiply<Layout::kTransposed, 16, 64, 96, 128, 160, 192>(sums,
-                                                               product.integers.offset != nullptr);
+      multiply_any_rows<Layout::kTransposed>(sums);
     } else {
-      multiply<Layout::kPlain, 16, 64, 96, 128, 160, 192>(sums, product.integers.offset != nullptr);
+      multiply_any_rows<Layout::kPlain>(sums);
     }
-    if constexpr (Operands::kBytes == 2) {
+    if constexpr (!kLoadsEarly) {
       if (!has_factors) return round(sums, rounded);
+      own.load(product, tile().group, part(kPanelRows));
     }
+    own.publish(product, factors);
     sync_warpgroup(1 + number_);
     const bool is_float16 =
         Operands::kBytes == 1 ? product.result == DType::kFloat16 : std::is_same_v<Result, Float16>;
@@ -153,27 +159,25 @@ class Consumer {
     const Part own = part(job.panel_columns);
     release_tile();
 
-    Chunk& chunk = shared_.chunks[number_];
+    auto& boxes = shared_.boxes[number_];
     if constexpr (Operands::kBytes == 2 && !kExpands) {
       if (product.epilogue == kSwiGlu) {
-        return rounded.for_each_chunk(own, {false}, chunk, [&](int first) {
-          write_swiglu<Result>(product, own, first, chunk);
-        });
+        if (product.hidden != nullptr)
+          rounded.template store<2>(own, {false}, boxes, {job.hidden, 0, true});
+        apply_swiglu<Result>(rounded, own.rows);
+        return rounded.template store<1>(own, {false}, boxes, {job.y});
       }
       if (product.epilogue == kSwiGluGrad) {
         SwiGluGradWriter<Result> writer(product, own);
-        return rounded.for_each_chunk(own, {false}, chunk,
-                                      [&](int first) { writer.write(first, chunk); });
+        return rounded.template for_each_batch<2, 2>(
+            own, {false}, boxes, [&](int first, int /*rows*/) { writer.write(first, boxes); });
       }
     }
-    rounded.for_each_chunk(own, Operands::own_columns(product.transposed), chunk, [&](int first) {
-      write_plain(own, first, chunk, product.y, product.outputs);
-    });
+    rounded.template store<2>(own, Operands::own_columns(product.transposed), boxes, {job.y});
   }
 
   Shared<Shape>& shared_;
   int number_;
-  int blocks_;
   uint32_t place_ = 0;  // In the queue of tiles.
 };
 

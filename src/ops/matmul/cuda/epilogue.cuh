@@ -1,24 +1,15 @@
 #pragma once
 
-#include "ops/matmul/cuda/operands.cuh"
+#include "ops/matmul/cuda/rounded.cuh"
 
-// From a consumer's sums to memory. They are rounded and turned in shared memory, a chunk of rows
-// at a time, so that each thread then holds eight neighbouring columns.
+// What is done to a product before it is stored.
 namespace anynpu::ops::product {
 
-inline constexpr int kPieceValues = 8;
-inline constexpr int kChunkPieces = kConsumerColumns / kPieceValues;
+inline constexpr int kChunkPieces = 2 * kBoxPieces;
 
-// The part of a tile that one consumer writes.
-struct Part {
-  int consumer;
-  int64_t row;  // Among all rows of the result.
-  int rows;
-  int column;
-};
-
-__device__ inline uint4& piece_of(Chunk& chunk, int row, int piece) {
-  return chunk[row][piece ^ (row % 8)];
+template <class T>
+__device__ float half_of(uint32_t pair, int half) {
+  return static_cast<float>(bit_cast<T>(static_cast<uint16_t>(pair >> half * 16)));
 }
 
 template <class T>
@@ -29,10 +20,7 @@ struct Eight {
   __device__ explicit Eight(uint4 piece) {
     const uint32_t pairs[] = {piece.x, piece.y, piece.z, piece.w};
 #pragma unroll
-    for (int i = 0; i < kPieceValues; ++i) {
-      values[i] =
-          static_cast<float>(bit_cast<T>(static_cast<uint16_t>(pairs[i / 2] >> i % 2 * 16)));
-    }
+    for (int i = 0; i < kPieceValues; ++i) values[i] = half_of<T>(pairs[i / 2], i % 2);
   }
 
   __device__ float& operator[](int i) { return values[i]; }
@@ -41,10 +29,6 @@ struct Eight {
     return {pair(0), pair(2), pair(4), pair(6)};
   }
 };
-
-__device__ inline uint4& piece_at(void* matrix, int64_t index) {
-  return *reinterpret_cast<uint4*>(static_cast<uint16_t*>(matrix) + index);
-}
 
 // The special function unit bounds the epilogue. Its tanh has 11 bits, which is enough for
 // bfloat16.
@@ -56,109 +40,32 @@ __device__ float sigmoid(float x) {
   return fmaf(tanh, 0.5F, 0.5F);
 }
 
-// A thread's sums as pairs of 16-bit values, which leaves half its registers to the epilogue. Two
-// pairs hold four sums: by column, or if the thread's columns are neighbours, by row.
-template <int kRows>
-struct Rounded {
-  uint32_t pairs[2][kRows / 4];
-
-  // `value(panel, i)` gives a sum, and `round` a pair.
-  template <class Value, class Round>
-  __device__ __forceinline__ void set(bool neighbours, const Value& value, const Round& round) {
+// The first panel has the gates, and gets the result.
+template <class T, int kRows>
+__device__ __forceinline__ void apply_swiglu(Rounded<kRows>& rounded, int rows) {
 #pragma unroll
-    for (int i = 0; i < kRows / 2; i += 4) {
-#pragma unroll
-      for (int panel = 0; panel < 2; ++panel) {
-        const float second = value(panel, i + 1), third = value(panel, i + 2);
-        pairs[panel][i / 2] = round(value(panel, i), neighbours ? third : second);
-        pairs[panel][i / 2 + 1] = round(neighbours ? second : third, value(panel, i + 3));
-      }
-    }
+  for (int i = 0; i < kRows / 4; ++i) {
+    if (i % (kBoxRows / 4) == 0 && 4 * i >= rows) break;
+    const auto value = [&](int half) {
+      const float gate = half_of<T>(rounded.pairs[0][i], half);
+      return gate * sigmoid<T>(gate) * half_of<T>(rounded.pairs[1][i], half);
+    };
+    rounded.pairs[0][i] = rounded_pair<T>(value(0), value(1));
   }
+}
 
-  __device__ __forceinline__ void stage(int first_row, const OwnColumns& columns,
-                                        Chunk& chunk) const {
-#pragma unroll
-    for (int panel = 0; panel < 2; ++panel) {
-      const int piece = panel * kChunkPieces / 2 + warp_id() % kGroupWarps * 2;
-#pragma unroll
-      for (int row = 0; row < kChunkRows; row += 16) {
-        const uint32_t* own = pairs[panel] + (first_row + row) / 4;
-        if (columns.neighbours) {
-          const int column = columns.of(panel, 0);
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            uint4& target =
-                piece_of(chunk, row + i / 2 * 8 + i % 2 + lane_column(), column / kPieceValues);
-            reinterpret_cast<uint32_t*>(&target)[column % kPieceValues / 2] = own[i];
-          }
-        } else {
-          const int matrix = lane_id() / 8;
-          hopper::store_transposed(
-              &piece_of(chunk, row + matrix / 2 * 8 + lane_id() % 8, piece + matrix % 2),
-              {own[0], own[1], own[2], own[3]});
-        }
-      }
-    }
-  }
-
-  // Calls `write(first_row)` with each chunk in place.
-  template <class Write>
-  __device__ __forceinline__ void for_each_chunk(const Part& part, const OwnColumns& columns,
-                                                 Chunk& chunk, const Write& write) const {
-#pragma unroll 1
-    for (int first = 0; first < part.rows; first += kChunkRows) {
-      sync_warpgroup(1 + part.consumer);
-#pragma unroll
-      for (int row = 0; row < kRows; row += kChunkRows) {
-        if (row == first) stage(row, columns, chunk);
-      }
-      sync_warpgroup(1 + part.consumer);
-      write(first);
-    }
-  }
-};
-
-// Calls `visit(number, row, piece, exists)` for a thread's share of the first kPieces pieces of
-// each row of a chunk.
-template <int kPieces, class Visit>
+// Calls `visit(number, row, piece, exists)` for a thread's share of a chunk: the two boxes of some
+// rows.
+template <class Visit>
 __device__ __forceinline__ void for_own_pieces(const Part& part, int first, int width,
                                                const Visit& visit) {
-  constexpr int kRowsTogether = kGroupThreads / kPieces;
-  const int piece = thread_in_group() % kPieces;
+  constexpr int kRowsTogether = kGroupThreads / kChunkPieces;
+  const int piece = thread_in_group() % kChunkPieces;
 #pragma unroll
-  for (int i = 0; i < kChunkRows / kRowsTogether; ++i) {
-    const int row = i * kRowsTogether + thread_in_group() / kPieces;
+  for (int i = 0; i < kBoxRows / kRowsTogether; ++i) {
+    const int row = i * kRowsTogether + thread_in_group() / kChunkPieces;
     visit(i, row, piece, first + row < part.rows && part.column + piece * kPieceValues < width);
   }
-}
-
-__device__ inline void write_plain(const Part& part, int first, Chunk& chunk, void* y, int width) {
-  for_own_pieces<kChunkPieces>(part, first, width, [&](int, int row, int piece, bool exists) {
-    const uint4 values = piece_of(chunk, row, piece);
-    const int64_t index = (part.row + first + row) * width + part.column + piece * kPieceValues;
-    if (exists) piece_at(y, index) = values;
-  });
-}
-
-template <class T>
-__device__ void write_swiglu(const GroupedMatmul& product, const Part& part, int first,
-                             Chunk& chunk) {
-  constexpr int kPieces = kChunkPieces / 2;
-  const int width = product.outputs;
-  for_own_pieces<kPieces>(part, first, width, [&](int, int row, int piece, bool exists) {
-    const uint4 gates = piece_of(chunk, row, piece), ups = piece_of(chunk, row, piece + kPieces);
-    const int64_t start = (part.row + first + row) * width;
-    const int column = part.column + piece * kPieceValues;
-    if (exists && product.hidden != nullptr) {
-      piece_at(product.hidden, 2 * start + column) = gates;
-      piece_at(product.hidden, 2 * start + width + column) = ups;
-    }
-    Eight<T> gate(gates), up(ups);
-#pragma unroll
-    for (int i = 0; i < kPieceValues; ++i) gate[i] = gate[i] * sigmoid<T>(gate[i]) * up[i];
-    if (exists) piece_at(product.y, start + column) = gate.rounded();
-  });
 }
 
 // Each thread reads its share of `hidden` one chunk ahead.
@@ -167,45 +74,43 @@ class SwiGluGradWriter {
  public:
   __device__ SwiGluGradWriter(const GroupedMatmul& product, const Part& part)
       : product_(product), part_(part) {
-    for_own_pieces<kChunkPieces>(part, 0, product.outputs, [&](int i, int row, int piece, bool) {
-      read(ahead_[i], row, piece);
-    });
+    for_own_pieces(part, 0, product.outputs,
+                   [&](int i, int row, int piece, bool) { read(ahead_[i], row, piece); });
   }
 
-  __device__ __forceinline__ void write(int first, Chunk& chunk) {
+  __device__ __forceinline__ void write(int first, Box* chunk) {
     const int width = product_.outputs;
-    for_own_pieces<kChunkPieces>(
-        part_, first, width, [&](int number, int row, int piece, bool exists) {
-          Eight<T> grad(piece_of(chunk, row, piece));
-          Eight<T> gate(ahead_[number].gates), up(ahead_[number].ups);
-          const float prob = ahead_[number].prob;
-          read(ahead_[number], first + kChunkRows + row, piece);
-          float dot = 0;
+    for_own_pieces(part_, first, width, [&](int number, int row, int piece, bool exists) {
+      Eight<T> grad(piece_of(chunk[piece / kBoxPieces], row, piece % kBoxPieces));
+      Eight<T> gate(ahead_[number].gates), up(ahead_[number].ups);
+      const float prob = ahead_[number].prob;
+      read(ahead_[number], first + kBoxRows + row, piece);
+      float dot = 0;
 #pragma unroll
-          for (int i = 0; i < kPieceValues; ++i) {
-            const float open = sigmoid<T>(gate[i]), silu = gate[i] * open, value = silu * up[i];
-            const float weighted = grad[i] * prob;
-            dot = fmaf(grad[i], value, dot);
-            gate[i] = weighted * up[i] * fmaf(silu, 1 - open, open);
-            up[i] = weighted * silu;
-            grad[i] = value * prob;
-          }
-          const int64_t place = part_.row + first + row, start = place * width;
-          const int column = part_.column + piece * kPieceValues;
-          if (exists) {
-            piece_at(product_.hidden_grad, 2 * start + column) = gate.rounded();
-            piece_at(product_.hidden_grad, 2 * start + width + column) = up.rounded();
-            piece_at(product_.y, start + column) = grad.rounded();
-          }
-          if (!exists) dot = 0;
+      for (int i = 0; i < kPieceValues; ++i) {
+        const float open = sigmoid<T>(gate[i]), silu = gate[i] * open, value = silu * up[i];
+        const float weighted = grad[i] * prob;
+        dot = fmaf(grad[i], value, dot);
+        gate[i] = weighted * up[i] * fmaf(silu, 1 - open, open);
+        up[i] = weighted * silu;
+        grad[i] = value * prob;
+      }
+      const int64_t place = part_.row + first + row, start = place * width;
+      const int column = part_.column + piece * kPieceValues;
+      if (exists) {
+        piece_at(product_.hidden_grad, 2 * start + column) = gate.rounded();
+        piece_at(product_.hidden_grad, 2 * start + width + column) = up.rounded();
+        piece_at(product_.y, start + column) = grad.rounded();
+      }
+      if (!exists) dot = 0;
 #pragma unroll
-          for (int distance = kChunkPieces / 2; distance > 0; distance /= 2) {
-            dot += __shfl_xor_sync(kAllLanes, dot, distance);
-          }
-          static_assert(GroupedMatmul::kDotColumns == kConsumerColumns);
-          const int64_t dots = int64_t{part_.column / kConsumerColumns} * product_.groups.rows;
-          if (exists && piece == 0) product_.dots[dots + place] = dot;
-        });
+      for (int distance = kChunkPieces / 2; distance > 0; distance /= 2) {
+        dot += __shfl_xor_sync(kAllLanes, dot, distance);
+      }
+      static_assert(GroupedMatmul::kDotColumns == kConsumerColumns);
+      const int64_t dots = int64_t{part_.column / kConsumerColumns} * product_.groups.rows;
+      if (exists && piece == 0) product_.dots[dots + place] = dot;
+    });
   }
 
  private:
@@ -225,22 +130,57 @@ class SwiGluGradWriter {
 
   const GroupedMatmul& product_;
   const Part& part_;
-  Inputs ahead_[kChunkRows * kChunkPieces / kGroupThreads];
+  Inputs ahead_[kBoxRows * kChunkPieces / kGroupThreads];
 };
 
+// A thread's share of a tile's factors. Nothing waits for their loads before publish().
 template <int kRows>
-__device__ void load_factors(const GroupedMatmul& product, int group, const Part& part,
-                             Factors<kRows>& factors) {
-  const int own = thread_in_group();
-  const bool exists = part.column + own < product.outputs;
-  const int64_t index = int64_t{group} * product.outputs + part.column + own;
-  factors.sum_bias[own] = exists && product.sum_bias != nullptr ? product.sum_bias[index] : 0;
-  factors.scale[own] = exists && product.scale ? product.scale[index] : 1;
-  factors.bias[own] = exists && product.bias ? product.bias[index] : 0;
-  for (int row = own; row < part.rows; row += kGroupThreads) {
-    factors.row_scale[row] = product.row_scale != nullptr ? product.row_scale[part.row + row] : 1;
+class OwnFactors {
+ public:
+  __device__ __forceinline__ void load(const GroupedMatmul& product, int group, const Part& part) {
+    const int own = thread_in_group();
+    const int64_t index =
+        int64_t{group} * product.outputs + std::min(part.column + own, product.outputs - 1);
+    sum_bias_ = product.sum_bias != nullptr ? product.sum_bias[index] : 0;
+    scale_ = bits_of(product.scale, index);
+    bias_ = bits_of(product.bias, index);
+#pragma unroll
+    for (int i = 0; i < kRowsEach; ++i) {
+      const int row = part.row + std::min(own + i * kGroupThreads, part.rows - 1);
+      row_scales_[i] = product.row_scale != nullptr ? product.row_scale[row] : 1;
+    }
   }
-}
+
+  __device__ __forceinline__ void publish(const GroupedMatmul& product,
+                                          Factors<kRows>& factors) const {
+    const int own = thread_in_group();
+    factors.sum_bias[own] = sum_bias_;
+    factors.scale[own] = product.scale ? value_of(scale_, product.scale.dtype) : 1;
+    factors.bias[own] = value_of(bias_, product.bias.dtype);
+#pragma unroll
+    for (int i = 0; i < kRowsEach; ++i) {
+      if (own + i * kGroupThreads < kRows)
+        factors.row_scale[own + i * kGroupThreads] = row_scales_[i];
+    }
+  }
+
+ private:
+  static constexpr int kRowsEach = tiles_for(kRows, kGroupThreads);
+
+  static __device__ uint32_t bits_of(const FloatArray& values, int64_t i) {
+    if (!values) return 0;
+    return values.dtype == DType::kFloat32 ? static_cast<const uint32_t*>(values.data)[i]
+                                           : static_cast<const uint16_t*>(values.data)[i];
+  }
+  static __device__ float value_of(uint32_t bits, DType dtype) {
+    if (dtype == DType::kFloat16) return half_of<Float16>(bits, 0);
+    return dtype == DType::kBFloat16 ? half_of<BFloat16>(bits, 0) : bit_cast<float>(bits);
+  }
+
+  int32_t sum_bias_;
+  uint32_t scale_, bias_;
+  float row_scales_[kRowsEach];
+};
 
 // For value `i` of a panel.
 template <class Sum, int kRows>

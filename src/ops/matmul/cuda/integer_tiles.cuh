@@ -60,13 +60,13 @@ __device__ Value load_shared(uint32_t address) {
 
 // Gives (value + offset) * scale for two columns. The offset's whole part is added exactly, so the
 // weight is rounded once, and the rest of the offset once.
-template <class T, int kBits>
+template <class T, int kBits, bool kHasOffset>
 class Expander {
  public:
   Expander() = default;
-  __device__ Expander(uint32_t scale_address, bool has_offset)
+  __device__ explicit Expander(uint32_t scale_address)
       : scale_(load_shared<Pair>(scale_address)), base_(both(kBase)), rest_(both(0)) {
-    if (!has_offset) return;
+    if (!kHasOffset) return;
     constexpr float kExact = 120;
     const Pair offset = load_shared<Pair>(scale_address + kChunks * kParameterRowBytes);
     const Pair whole = h2rint(__hmin2(__hmax2(offset, both(-kExact)), both(kExact)));
@@ -85,7 +85,9 @@ class Expander {
     } else {
       shifted = with_exponent<(1 << kBits) - 1, kSign>(values);
     }
-    return bit_cast<uint32_t>(__hfma2(__hsub2(shifted, own(base_)), own(scale_), own(rest_)));
+    if (kHasOffset || !kIsSplit) shifted = __hsub2(shifted, own(base_));
+    return bit_cast<uint32_t>(kHasOffset ? __hfma2(shifted, own(scale_), own(rest_))
+                                         : __hmul2(shifted, own(scale_)));
   }
 
  private:
@@ -113,16 +115,16 @@ class Expander {
 };
 
 // A warp's share of one chunk. `warp` is among the tile's eight.
-template <class T, int kBits, bool kTransposed>
+template <class T, int kBits, bool kTransposed, bool kHasOffset>
 class Chunk {
  public:
-  __device__ __forceinline__ Chunk(uint32_t tile, int warp, int chunk, bool has_offset) {
+  __device__ __forceinline__ Chunk(uint32_t tile, int warp, int chunk) {
     using Places = Tile<kBits>;
 #pragma unroll
     for (int operand = 0; operand < 2; ++operand) {
       const int column = warp * kWarpColumns + Places::column_of(operand, kTransposed);
-      expanders_[operand] = {tile + Places::kBytes + chunk * kParameterRowBytes + 2 * column,
-                             has_offset};
+      expanders_[operand] = Expander<T, kBits, kHasOffset>(tile + Places::kBytes +
+                                                           chunk * kParameterRowBytes + 2 * column);
       if constexpr (kTransposed) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
@@ -167,7 +169,7 @@ class Chunk {
 
   // Each word has this thread's two of eight inputs, for one column or several.
   uint32_t words_[kTransposed ? 4 : 2][4];
-  Expander<T, kBits> expanders_[2];
+  Expander<T, kBits, kHasOffset> expanders_[2];
 };
 
 }  // namespace anynpu::ops::integers

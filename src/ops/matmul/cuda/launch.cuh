@@ -14,27 +14,24 @@ __global__ void __launch_bounds__(kThreads, 1) multiply_tiles(const __grid_const
   extern __shared__ __align__(hopper::kPanelAlignment) unsigned char memory[];
   auto& shared = *reinterpret_cast<Shared<Shape>*>(memory);
   if (threadIdx.x == 0) {
-    shared.numbers.init(1);
-    shared.stages.init(job.blocks * Shape::kSharers * kGroupWarps,
+    shared.stages.init(Shape::kSharers * kGroupWarps,
                        kGroupWarps + (job.copies() ? kGroupThreads : 0));
     shared.tiles.init(Shape::kSharers * kGroupWarps);
     for (hopper::Barrier& barrier : shared.may_multiply) barrier.init(kGroupWarps);
     hopper::publish_shared_writes();
   }
-  hopper::sync_cluster();
+  __syncthreads();
   await_earlier_kernels();
   admit_next_kernel();
 
-  const int warpgroup = hopper::uniform(warp_id() / kGroupWarps);
+  const int warpgroup = uniform(warp_id() / kGroupWarps);
   if (warpgroup == 0) {
     hopper::shrink_registers<kProducerRegisters>();
     produce<Operands>(job, shared);
   } else {
     hopper::grow_registers<kConsumerRegisters>();
-    Consumer<Operands, Shape>(shared, warpgroup - 1, job.blocks).run(job);
+    Consumer<Operands, Shape>(shared, warpgroup - 1).run(job);
   }
-  // A block must outlast what the other sends it.
-  if (job.blocks == 2) hopper::sync_cluster();
 #endif
 }
 
@@ -46,12 +43,9 @@ void launch_tiles(Job job, int64_t tiles, cudaStream_t stream, const Complete& c
   if (tiles == 0) return;
   allow_shared_bytes(kKernel, kSharedBytes);
   complete(job);
-  const auto teams =
-      std::min<int64_t>(tiles, device_attribute(cudaDevAttrMultiProcessorCount) / job.blocks);
-  start_counter(job.product.counter, static_cast<int32_t>(teams), stream);
-  launch_grid(kKernel,
-              {teams * job.blocks, kThreads, kSharedBytes, static_cast<unsigned>(job.blocks)},
-              stream, job);
+  const auto blocks = std::min<int64_t>(tiles, device_attribute(cudaDevAttrMultiProcessorCount));
+  start_counter(job.product.counter, static_cast<int32_t>(blocks), stream);
+  launch_grid(kKernel, {blocks, kThreads, kSharedBytes}, stream, job);
 }
 
 inline CUtensorMap map_of(const void* data, int64_t row_bytes, int64_t rows, int64_t stride,
@@ -67,18 +61,23 @@ inline CUtensorMap map_of(const PickedRows& rows, int64_t row_bytes, int64_t cou
   return map_of(rows.data, row_bytes, count, rows.stride);
 }
 
+inline ResultMap result_map(void* data, int width, int64_t rows, int64_t row_stride, int layers = 1,
+                            int64_t layer_stride = 0) {
+  if (data == nullptr) return {};
+  return {map_of(data, 2 * width, rows, 2 * row_stride, layers, 2 * layer_stride, kBoxRows), data,
+          row_stride, layer_stride, width};
+}
+
 template <class Operands, bool kTogether>
-void launch_as(const GroupedMatmul& product, int blocks, cudaStream_t stream) {
+void launch_as(const GroupedMatmul& product, cudaStream_t stream) {
   using Shape = Tiling<Operands, kTogether>;
   const RowGroups& groups = product.groups;
   const int halves = product.epilogue == GroupedMatmul::Epilogue::kSwiGlu ? 2 : 1;
   MatmulJob job{.product = product,
                 .row_bytes = product.inputs * Operands::kBytes,
-                .panel_columns = kPanelRows / halves,
-                .blocks = blocks};
+                .panel_columns = kPanelRows / halves};
   job.column_tiles = tiles_for(product.outputs, Shape::kColumnPanels * job.panel_columns);
-  const int64_t row_tiles =
-      std::min(groups.rows, groups.rows / (blocks * Shape::kRows) + groups.count + 1);
+  const int64_t row_tiles = std::min(groups.rows, groups.rows / Shape::kRows + groups.count + 1);
   launch_tiles<Operands, Shape>(job, row_tiles * job.column_tiles, stream, [&](MatmulJob& to) {
     const int64_t columns = int64_t{halves} * product.outputs;
     const auto [inner, outer] = product.transposed
@@ -92,22 +91,27 @@ void launch_as(const GroupedMatmul& product, int blocks, cudaStream_t stream) {
                product.group_stride, is_tall ? integers::kColumns : kPanelRows,
                is_tall ? integers::kDepth * kBits / 8 : kPanelRowBytes);
     to.x_map = map_of(product.x, to.row_bytes, groups.rows);
+    to.y = result_map(product.y, product.outputs, groups.rows, product.outputs);
+    if (halves == 2)
+      to.hidden =
+          result_map(product.hidden, product.outputs, groups.rows, columns, 2, product.outputs);
   });
 }
 
 template <class Operands, bool kTogether>
-void launch_as(const GroupedOuterProduct& product, int blocks, cudaStream_t stream) {
+void launch_as(const GroupedOuterProduct& product, cudaStream_t stream) {
   using Shape = Tiling<Operands, kTogether>;
   const OuterProductJob job{
       .product = product,
-      .column_tiles = tiles_for(product.right_width, Shape::kColumnPanels * kPanelRows),
-      .blocks = blocks};
+      .column_tiles = tiles_for(product.right_width, Shape::kColumnPanels * kPanelRows)};
   const int64_t row_tiles =
-      int64_t{product.groups.count} * row_tiles_for<Shape>(product.left_width, blocks);
+      int64_t{product.groups.count} * tiles_for(product.left_width, Shape::kRows);
   launch_tiles<Operands, Shape>(
       job, row_tiles * job.column_tiles, stream, [&](OuterProductJob& to) {
         to.left_map = map_of(product.left, 2 * product.left_width, product.groups.rows);
         to.right_map = map_of(product.right, 2 * product.right_width, product.groups.rows);
+        to.y = result_map(product.y, product.right_width, product.left_width, product.right_width,
+                          product.groups.count, int64_t{product.left_width} * product.right_width);
       });
 }
 

@@ -52,7 +52,6 @@ struct OwnColumns {
 struct Stage {
   uint32_t columns;
   uint32_t rows;
-  bool has_offset;  // Of integer weights.
 };
 
 inline constexpr int kInstructionsInStep = 4;
@@ -151,7 +150,7 @@ struct Halves
 };
 
 // The consumers share one tile of integers, whose place is the stage's start.
-template <class T, int kBits>
+template <class T, int kBits, bool kHasOffset>
 struct Expanding : Halves<T> {
   using Places = integers::Tile<kBits>;
   static constexpr int kMaxRows = 128;
@@ -170,8 +169,8 @@ struct Expanding : Halves<T> {
                                                   bool adds) {
 #pragma unroll
     for (int chunk = 0; chunk < integers::kChunks; ++chunk) {
-      const integers::Chunk<T, kBits, kLayout == Layout::kTransposed> values(
-          stage.columns, warp_id() - kGroupWarps, chunk, stage.has_offset);
+      const integers::Chunk<T, kBits, kLayout == Layout::kTransposed, kHasOffset> values(
+          stage.columns, warp_id() - kGroupWarps, chunk);
 
 #pragma unroll
       for (int i = 0; i < 2; ++i) {

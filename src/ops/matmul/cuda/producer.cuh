@@ -46,25 +46,14 @@ __device__ inline void arrive_with_copies(hopper::Barrier& full) {
                : "memory");
 }
 
-// The blocks of a pair bring alternate panels.
-__device__ inline void load_columns(int blocks, int panel, uint32_t stage, const CUtensorMap& map,
-                                    int inner, int outer, int group, hopper::Barrier& full) {
-  const uint32_t target = stage + panel * kPanelBytes;
-  if (blocks == 1) {
-    hopper::load_panel(target, map, inner, outer, group, 0, full);
-  } else if (panel % 2 == hopper::cluster_rank()) {
-    hopper::load_panel_into_pair(target, map, inner, outer, group, full);
-  }
-}
-
 struct MatmulJob {
   CUtensorMap weight_map;
   CUtensorMap x_map;  // Unless x is picked.
+  ResultMap y, hidden;
   GroupedMatmul product;
   int row_bytes;      // Of x.
   int panel_columns;  // Of the result, for each panel: halved by SwiGLU.
   int column_tiles;
-  int blocks;  // That work on a tile: 1 or 2.
 
   __device__ bool copies() const { return product.x.picked != nullptr; }
 };
@@ -72,9 +61,9 @@ struct MatmulJob {
 struct OuterProductJob {
   CUtensorMap left_map;  // Each unless it is picked.
   CUtensorMap right_map;
+  ResultMap y;
   GroupedOuterProduct product;
   int column_tiles;
-  int blocks;  // That work on a tile: 1 or 2.
 
   __device__ bool copies() const { return true; }
 };
@@ -83,11 +72,11 @@ template <class Shape>
 __device__ Tile find_tile(const MatmulJob& job, int number, GroupCursor<Shape>& cursor) {
   const RowGroups& groups = job.product.groups;
   int row_tile = number / job.column_tiles;
-  Tile tile{.group = cursor.seek(groups, job.blocks, row_tile)};
+  Tile tile{.group = cursor.seek(groups, row_tile)};
   if (tile.group > groups.count) return tile;
   tile.begin = end_of(groups, tile.group - 1);
   place<Shape>(tile, number - row_tile * job.column_tiles, end_of(groups, tile.group) - tile.begin,
-               job.blocks, job.column_tiles, Shape::kColumnPanels * job.panel_columns);
+               job.column_tiles, Shape::kColumnPanels * job.panel_columns);
   tile.row += tile.begin;
   tile.steps = tile.group < groups.count ? tiles_for(job.row_bytes, kPanelRowBytes) : 0;
   return tile;
@@ -96,10 +85,10 @@ __device__ Tile find_tile(const MatmulJob& job, int number, GroupCursor<Shape>& 
 template <class Shape>
 __device__ Tile find_tile(const OuterProductJob& job, int number, GroupCursor<Shape>& /*cursor*/) {
   const GroupedOuterProduct& product = job.product;
-  const int in_group = row_tiles_for<Shape>(product.left_width, job.blocks) * job.column_tiles;
+  const int in_group = tiles_for(product.left_width, Shape::kRows) * job.column_tiles;
   Tile tile{.group = number / in_group};
   if (tile.group >= product.groups.count) return tile;
-  place<Shape>(tile, number % in_group, product.left_width, job.blocks, job.column_tiles,
+  place<Shape>(tile, number % in_group, product.left_width, job.column_tiles,
                Shape::kColumnPanels * kPanelRows);
   tile.begin = end_of(product.groups, tile.group - 1);
   tile.end = end_of(product.groups, tile.group);
@@ -132,7 +121,7 @@ template <class Operands, class Shape>
 __device__ void load_tile(const MatmulJob& job, const Tile& tile, Shared<Shape>& shared) {
   using Places = typename Operands::Places;
   const GroupedMatmul& product = job.product;
-  const int warp = hopper::uniform(warp_id()), row_panel = kGroupWarps - 1 - warp;
+  const int warp = uniform(warp_id()), row_panel = kGroupWarps - 1 - warp;
   const int boxes = product.transposed ? 1 : Places::kBytes / kPanelBytes;
   const int weight_bytes = warp < boxes ? Places::kBytes / boxes : 0;
   const bool has_rows = row_panel * kPanelRows < tile.rows;
@@ -176,7 +165,7 @@ __device__ void load_tile(const MatmulJob& job, const Tile& tile, Shared<Shape>&
   constexpr int kCopies = Shape::kRows / kRowsAtOnce;
   const PickedRows& x = job.product.x;
   const OwnPiece own;
-  const int warp = hopper::uniform(warp_id()), row_panel = kGroupWarps - 1 - warp;
+  const int warp = uniform(warp_id()), row_panel = kGroupWarps - 1 - warp;
   const bool has_weights = warp < Shape::kColumnPanels;
   const bool has_rows = !job.copies() && row_panel * kPanelRows < tile.rows;
   PanelPath path = weight_path<Operands>(job.product, tile, warp);
@@ -187,7 +176,7 @@ __device__ void load_tile(const MatmulJob& job, const Tile& tile, Shared<Shape>&
     const int row = std::min(own.row + i * kRowsAtOnce, tile.rows - 1);
     sources[i] = row_at(x, job.copies() ? x.picked[tile.row + row] : 0, own.byte - kPanelRowBytes);
   }
-  const int rows_held = hopper::uniform(tile.rows);
+  const int rows_held = uniform(tile.rows);
 
 #pragma unroll 1
   for (int step = 0; step < tile.steps; ++step) {
@@ -196,8 +185,8 @@ __device__ void load_tile(const MatmulJob& job, const Tile& tile, Shared<Shape>&
     if (cute::elect_one_sync()) {
       full.arrive_expecting((int{has_weights} + int{has_rows}) * kPanelBytes);
       if (has_weights) {
-        load_columns(job.blocks, warp, stage, job.weight_map, path.inner, path.outer, tile.group,
-                     full);
+        hopper::load_panel(stage + warp * kPanelBytes, job.weight_map, path.inner, path.outer,
+                           tile.group, 0, full);
       }
       if (has_rows) {
         hopper::load_panel(rows + row_panel * kPanelBytes, job.x_map, step * hopper::kPanelColumns,
@@ -253,7 +242,7 @@ template <class Operands, class Shape>
 __device__ void load_tile(const OuterProductJob& job, const Tile& tile, Shared<Shape>& shared) {
   const GroupedOuterProduct& product = job.product;
   const OwnPiece own;
-  const int warp = hopper::uniform(warp_id()), left_panel = kGroupWarps - 1 - warp;
+  const int warp = uniform(warp_id()), left_panel = kGroupWarps - 1 - warp;
   const int32_t* picked = product.left.picked ? product.left.picked : product.right.picked;
   // A warp copies 16 rows in each step. Its lanes look up those of two steps, two steps ahead.
   const auto look_up = [&](int step) {
@@ -275,8 +264,8 @@ __device__ void load_tile(const OuterProductJob& job, const Tile& tile, Shared<S
     if (cute::elect_one_sync()) {
       full.arrive_expecting((int{has_right} + int{has_left}) * kPanelBytes);
       if (has_right) {
-        load_columns(job.blocks, warp, right, job.right_map, tile.column + warp * kPanelRows, first,
-                     0, full);
+        hopper::load_panel(right + warp * kPanelBytes, job.right_map,
+                           tile.column + warp * kPanelRows, first, 0, 0, full);
       }
       if (has_left) {
         hopper::load_panel(left + left_panel * kPanelBytes, job.left_map,
@@ -304,36 +293,20 @@ __device__ void load_tile(const OuterProductJob& job, const Tile& tile, Shared<S
   }
 }
 
-// By one thread of each block of a pair. Returns the first block's `number`.
-template <class Shape>
-__device__ int agree_on(int number, uint32_t place, Shared<Shape>& shared) {
-  if (hopper::cluster_rank() == 0) {
-    shared.numbers.acquire(place).send(1, shared.number, number);
-    return number;
-  }
-  shared.numbers.full[0].arrive_expecting(sizeof(number));
-  shared.numbers.await(place);
-  number = shared.number;
-  shared.numbers.empty[0].arrive_in(0);
-  return number;
-}
-
 template <class Operands, class Shape, class Job>
 __device__ void produce(const Job& job, Shared<Shape>& shared) {
   GroupCursor<Shape> cursor;
-  int number = static_cast<int>(blockIdx.x) >> (job.blocks - 1);
+  int number = static_cast<int>(blockIdx.x);
   uint32_t turn = 0;
   int ends_to_tell = kConsumers / Shape::kSharers;
   for (uint32_t place = 0; ends_to_tell > 0; ++place) {
     Tile& queued = shared.queue[shared.tiles.stage(place)];
     if (warp_id() == 0) {
-      if (job.blocks == 2 && lane_id() == 0) number = agree_on(number, place, shared);
-      Tile tile = find_tile<Shape>(job, hopper::uniform(number), cursor);
+      Tile tile = find_tile<Shape>(job, uniform(number), cursor);
       tile.turn = turn;
       turn += tile.steps;
       if (lane_id() == 0) {
-        if (tile.rows > 0 && hopper::cluster_rank() == 0)
-          number = atomicAdd(job.product.counter, 1);
+        if (tile.rows > 0) number = atomicAdd(job.product.counter, 1);
         hopper::Barrier& full = shared.tiles.acquire(place);
         queued = tile;
         full.arrive();

@@ -138,15 +138,7 @@ class Share {
       }
       multiply(weights, stage, 0);
     } else {
-#pragma unroll
-      for (int chunk = 0; chunk < kChunks; ++chunk) {
-        const Chunk<T, kBits, kTransposed> values(stage, warp_id(), chunk,
-                                                  product_.weight.offset != nullptr);
-        Weights weights;
-        values.expand(0, weights[0]);
-        values.expand(1, weights[1]);
-        multiply(weights, stage, 4 * chunk);
-      }
+      product_.weight.offset != nullptr ? add_expanded<true>(stage) : add_expanded<false>(stage);
     }
   }
 
@@ -198,11 +190,24 @@ class Share {
     }
   }
 
+  template <bool kHasOffset>
+  __device__ __forceinline__ void add_expanded(uint32_t stage) {
+    using Values = Chunk<T, kBits, kTransposed, kHasOffset>;
+    const Values chunks[] = {{stage, warp_id(), 0}, {stage, warp_id(), 1}};
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      Weights weights;
+      chunks[chunk].expand(0, weights[0]);
+      chunks[chunk].expand(1, weights[1]);
+      multiply(weights, stage, 4 * chunk);
+    }
+  }
+
   // By the four pieces of each row from `piece` on.
   __device__ __forceinline__ void multiply(const Weights& weights, uint32_t stage, int piece) {
 #pragma unroll
     for (int row = 0; row < kRows; row += 8) {
-      if (row > 0 && row >= rows_) break;
+      if (row >= 16 && row % 16 == 0 && row >= rows_) break;
       uint32_t x[4];
       load_matrices(
           x, stage + kRowsOffset + swizzled<kRowBytes>(row + lane_id() % 8, piece + lane_id() / 8));
@@ -222,7 +227,7 @@ class Share {
 };
 
 template <class T, int kBits, bool kTransposed, int kRows>
-__global__ void __launch_bounds__(kStreamThreads, kRows <= 16 ? 3 : 2)
+__global__ void __launch_bounds__(kStreamThreads, kRows == QuantizedMatmul::kGpuFewRows ? 3 : 2)
     stream_weight(const __grid_constant__ QuantizedMatmul product, int parts) {
   using Own = Share<T, kBits, kTransposed, kRows>;
   extern __shared__ __align__(128) unsigned char stream_memory[];
@@ -255,22 +260,44 @@ __global__ void __launch_bounds__(kStreamThreads, kRows <= 16 ? 3 : 2)
   share.write(part);
 }
 
-template <class Sum>
+// A thread takes kRows rows of one column, and so reads the column's factors once.
+template <class Sum, int kRows>
 __global__ void finish_sums(const __grid_constant__ QuantizedMatmul product, int parts) {
   const int64_t count = int64_t{product.rows} * product.outputs;
   const int column_blocks = (product.outputs + kColumns - 1) / kColumns;
-  const int row = blockIdx.x / column_blocks,
+  const int first = blockIdx.x / column_blocks * kRows,
             column = blockIdx.x % column_blocks * kColumns + threadIdx.x;
   await_earlier_kernels();
   admit_next_kernel();
   if (column >= product.outputs) return;
   // Unsigned integers wrap, as the tensor cores' sums do.
   using Total = std::conditional_t<std::is_integral_v<Sum>, uint32_t, float>;
-  const uint32_t* own = product.sums + int64_t{row} * product.outputs + column;
-  Total total = 0;
-#pragma unroll 8
-  for (int part = 0; part < parts; ++part) total += bit_cast<Total>(own[part * count]);
-  product.result(row, column, static_cast<Sum>(total));
+  Total totals[kRows] = {};
+  const uint32_t* own = product.sums + int64_t{first} * product.outputs + column;
+  const SumsToResult::Column factors = product.result.factors_of(column);
+#pragma unroll(kRows == 1 ? 8 : 4)
+  for (int part = 0; part < parts; ++part, own += count) {
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      if (first + row < product.rows)
+        totals[row] += bit_cast<Total>(own[int64_t{row} * product.outputs]);
+    }
+  }
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    if (first + row < product.rows)
+      product.result(first + row, column, static_cast<Sum>(totals[row]), factors);
+  }
+}
+
+template <class Sum>
+void launch_finish(const QuantizedMatmul& product, int parts, cudaStream_t stream) {
+  constexpr int kRows = 8, kFewBlocks = 1024;
+  const int64_t column_blocks = ceil_div(product.outputs, kColumns);
+  const bool few = product.rows * column_blocks <= kFewBlocks;
+  launch_grid(few ? finish_sums<Sum, 1> : finish_sums<Sum, kRows>,
+              {ceil_div(product.rows, few ? 1 : kRows) * column_blocks, kColumns}, stream, product,
+              parts);
 }
 
 template <class T, int kBits>
@@ -283,11 +310,11 @@ void launch_streamed(const QuantizedMatmul& product, int parts, cudaStream_t str
     launch_grid(stream_weight<T, kBits, kTransposed, kRows>,
                 {ceil_div(product.rows, kRows) * column_tiles * parts, kStreamThreads, kBytes},
                 stream, product, parts);
-    launch_grid(finish_sums<typename Own::Sum>, {product.rows * column_tiles, kColumns}, stream,
-                product, parts);
+    launch_finish<typename Own::Sum>(product, parts, stream);
   };
   const auto launch_lying = [&]<bool kTransposed> {
-    if (product.rows <= 16) return launch.template operator()<kTransposed, 16>();
+    if (product.rows <= QuantizedMatmul::kGpuFewRows)
+      return launch.template operator()<kTransposed, QuantizedMatmul::kGpuFewRows>();
     launch.template operator()<kTransposed, QuantizedMatmul::kGpuRows>();
   };
   if (product.weight.transposed) return launch_lying.template operator()<true>();

@@ -25,7 +25,16 @@ inline constexpr int kConsumerRegisters = 232;
 inline constexpr int kPanelRows = 64;
 inline constexpr int kPanelBytes = kPanelRows * kPanelRowBytes;
 inline constexpr int kConsumerColumns = 2 * kPanelRows;
-inline constexpr int kChunkRows = 32;  // Results leave through shared memory, so many at a time.
+inline constexpr int kBoxRows = 32;  // Results leave through shared memory, in boxes of one panel.
+using Box = uint4[kBoxRows][kPanelRowBytes / kPieceBytes];
+
+// [layers, rows, width] of 16-bit values, with a map for boxes. Strides are in elements.
+struct ResultMap {
+  CUtensorMap map;
+  void* data;
+  int64_t row_stride, layer_stride;
+  int width;
+};
 
 constexpr int tiles_for(int size, int tile) { return (size + tile - 1) / tile; }
 
@@ -39,7 +48,9 @@ struct Tiling {
   static constexpr int kColumnPanels = 2 * kSharers;
   static constexpr int kRowsOffset = kSharers * Operands::kConsumerWeightBytes;
   static constexpr int kStageBytes = kRowsOffset + tiles_for(kRows, kPanelRows) * kPanelBytes;
-  static constexpr int kStages = 204 * 1024 / kStageBytes;
+  // Of a consumer. Those that work together stand idle until their last box is staged.
+  static constexpr int kBoxes = !kTogether ? 2 : kRows == 128 ? 8 : 6;
+  static constexpr int kStages = (220 * 1024 - kConsumers * kBoxes * sizeof(Box)) / kStageBytes;
 };
 
 struct Tile {
@@ -62,20 +73,16 @@ struct Factors {
 };
 
 inline constexpr int kQueuedTiles = 4;
-using Chunk = uint4[kChunkRows][kConsumerColumns * 2 / kPieceBytes];
 
 template <class Shape>
 struct Shared {
   alignas(hopper::kPanelAlignment) unsigned char memory[Shape::kStages][Shape::kStageBytes];
-  Chunk chunks[kConsumers];
+  Box boxes[kConsumers][Shape::kBoxes];
   Factors<Shape::kRows> factors[kConsumers];
   Tile queue[kQueuedTiles];
   hopper::Ring<Shape::kStages> stages;
   hopper::Ring<kQueuedTiles> tiles;
   hopper::Barrier may_multiply[kConsumers];
-  // How the first block of a pair tells the second which tile is next.
-  hopper::Ring<1> numbers;
-  int number;
 
   __device__ uint32_t stage_at(uint32_t turn) const {
     return shared_address(memory) + stages.stage(turn) * Shape::kStageBytes;
@@ -89,38 +96,25 @@ __device__ inline void sync_warpgroup(int warpgroup) {
 
 __device__ inline int thread_in_group() { return static_cast<int>(threadIdx.x % kGroupThreads); }
 
-// Blocks work alone, or in pairs that read each panel of columns once for both. A pair takes twice
-// the rows.
-template <class Shape>
-constexpr int row_tiles_for(int rows, int blocks) {
-  return (tiles_for(rows, Shape::kRows) + blocks - 1) >> (blocks - 1);
-}
-
 // Places the tile with this number in a result of `rows` rows. Tiles that run at the same time lie
 // in a band of rows, and so find each other's operands in the L2 cache.
 template <class Shape>
-__device__ void place(Tile& tile, int number, int rows, int blocks, int column_tiles,
-                      int tile_columns) {
-  const int band_tiles = 16 >> (blocks - 1), tile_rows = blocks * Shape::kRows;
-  const int row_tiles = row_tiles_for<Shape>(rows, blocks);
-  const int band = number / (band_tiles * column_tiles) * band_tiles;
-  const int height = std::min(band_tiles, row_tiles - band);
+__device__ void place(Tile& tile, int number, int rows, int column_tiles, int tile_columns) {
+  constexpr int kBand = 16;
+  const int row_tiles = tiles_for(rows, Shape::kRows);
+  const int band = number / (kBand * column_tiles) * kBand;
+  const int height = std::min(int{kBand}, row_tiles - band);
   const int within = number - band * column_tiles;
   const int index = band + within % height;
   tile.column = within / height * tile_columns;
 
   // A thin last tile would wait for its weights, so it takes rows from the one before.
-  const int thin = blocks * kPanelRows, last_rows = rows - (row_tiles - 1) * tile_rows;
-  const int moved = Shape::kRows == 3 * kPanelRows && row_tiles > 1 && last_rows <= thin ? thin : 0;
-  const auto start = [&](int i) { return i * tile_rows - (i == row_tiles - 1 ? moved : 0); };
+  const int last_rows = rows - (row_tiles - 1) * Shape::kRows;
+  const int moved =
+      Shape::kRows == 3 * kPanelRows && row_tiles > 1 && last_rows <= kPanelRows ? kPanelRows : 0;
+  const auto start = [&](int i) { return i * Shape::kRows - (i == row_tiles - 1 ? moved : 0); };
   tile.row = start(index);
   tile.rows = std::min(start(index + 1), rows) - tile.row;
-  if (blocks == 1) return;
-
-  // Both get as many rows. Any that they share, they give the same values.
-  const int own = std::min(tiles_for(tile.rows, 16) * 8, tile.rows);
-  tile.row += hopper::cluster_rank() * (tile.rows - own);
-  tile.rows = own;
 }
 
 // The rows after the last group count as group number `groups.count`.
@@ -134,11 +128,10 @@ template <class Shape>
 class GroupCursor {
  public:
   // Makes `row_tile` the number of the group's first. Past the end, the group is above all others.
-  __device__ int seek(const RowGroups& groups, int blocks, int& row_tile) {
+  __device__ int seek(const RowGroups& groups, int& row_tile) {
     for (; group_ <= groups.count; group_ += kWarpSize) {
       const int group = group_ + lane_id();
-      const int own =
-          row_tiles_for<Shape>(end_of(groups, group) - end_of(groups, group - 1), blocks);
+      const int own = tiles_for(end_of(groups, group) - end_of(groups, group - 1), Shape::kRows);
       int through = own;
 #pragma unroll
       for (int distance = 1; distance < kWarpSize; distance *= 2) {

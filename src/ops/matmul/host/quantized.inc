@@ -95,9 +95,9 @@ inline void write_totals(const QuantizedMatmul& product, const HostJob& job, con
       const float* total = totals + row * row_step + i * column_step;
       const auto column = static_cast<int32_t>(job.first_column + i);
       if (exact) {
-        result(job.first_row + row, column, bit_cast<int32_t>(*total));
+        result(job.first_row + row, column, bit_cast<int32_t>(*total), result.factors_of(column));
       } else {
-        result(job.first_row + row, column, *total);
+        result(job.first_row + row, column, *total, result.factors_of(column));
       }
     }
   }
