@@ -8,20 +8,41 @@
 
 namespace anynpu::ops::dropout {
 
-// Philox4x32-10, laid out as cuRAND does, so that draws at different offsets never meet.
-ANYNPU_HOST_DEVICE inline std::array<uint32_t, 4> philox(uint64_t seed, uint64_t offset,
-                                                         uint64_t subsequence) {
+using Words = std::array<uint32_t, 4>;
+
+// The low half of the product, and the high one.
+ANYNPU_HOST_DEVICE inline std::array<uint32_t, 2> wide_product(uint32_t a, uint32_t b) {
+#ifdef __CUDA_ARCH__
+  // Written in C++, it takes the compiler two instructions.
+  uint32_t low, high;
+  asm("{ .reg .b64 wide; mul.wide.u32 wide, %2, %3; mov.b64 {%0, %1}, wide; }"
+      : "=r"(low), "=r"(high)
+      : "r"(a), "r"(b));
+  return {low, high};
+#else
+  return {a * b, static_cast<uint32_t>(uint64_t{a} * b >> 32)};
+#endif
+}
+
+// Philox4x32-10, laid out as cuRAND does, so that draws at different offsets never meet. Several
+// at once share the keys, and hide each other's latency.
+template <size_t kCount>
+ANYNPU_HOST_DEVICE std::array<Words, kCount> philox(
+    uint64_t seed, uint64_t offset, const std::array<int64_t, kCount>& subsequences) {
   const auto low = [](uint64_t value) { return static_cast<uint32_t>(value); };
   const auto high = [](uint64_t value) { return static_cast<uint32_t>(value >> 32); };
-  std::array<uint32_t, 4> words{low(offset / 4), high(offset / 4), low(subsequence),
-                                high(subsequence)};
-  for (uint32_t round = 0; round < 10; ++round) {
-    const uint64_t a = uint64_t{0xD2511F53} * words[0];
-    const uint64_t b = uint64_t{0xCD9E8D57} * words[2];
-    words = {high(b) ^ words[1] ^ (low(seed) + round * 0x9E3779B9U), low(b),
-             high(a) ^ words[3] ^ (high(seed) + round * 0xBB67AE85U), low(a)};
+  std::array<Words, kCount> all{};
+  for (size_t i = 0; i < kCount; ++i) {
+    all[i] = {low(offset / 4), high(offset / 4), low(subsequences[i]), high(subsequences[i])};
   }
-  return words;
+  for (uint32_t round = 0; round < 10; ++round) {
+    for (Words& words : all) {
+      const auto a = wide_product(0xD2511F53, words[0]), b = wide_product(0xCD9E8D57, words[2]);
+      words = {b[1] ^ words[1] ^ (low(seed) + round * 0x9E3779B9U), b[0],
+               a[1] ^ words[3] ^ (high(seed) + round * 0xBB67AE85U), a[0]};
+    }
+  }
+  return all;
 }
 
 // A little-endian stream of bits, in which 1 keeps an element. They are read from a mask, or else
@@ -41,20 +62,40 @@ struct Bits {
   const uint64_t* state = nullptr;  // If it is given, the two are there, on the device.
   uint32_t keep_below = 0;
 
-  // Of the mask, whose last byte stands for any after it.
-  ANYNPU_HOST_DEVICE uint32_t read(int64_t byte) const {
-    return mask[byte < mask_bytes ? byte : mask_bytes - 1];
+  // Each from eight 16-bit draws.
+  template <size_t kCount>
+  ANYNPU_HOST_DEVICE std::array<uint32_t, kCount> draw(
+      const std::array<int64_t, kCount>& bytes) const {
+    const auto all =
+        philox(state != nullptr ? state[0] : seed, state != nullptr ? state[1] : offset, bytes);
+    std::array<uint32_t, kCount> drawn{};
+    for (size_t i = 0; i < kCount; ++i) {
+      uint32_t halves = 0;
+      for (int word = 3; word >= 0; --word) halves = halves * 4 + kept_in(all[i][word]);
+      drawn[i] = keep_below == kDraws ? 0xFF : (halves | halves >> 15) & 0xFF;
+    }
+    return drawn;
   }
 
-  // From eight 16-bit draws.
-  ANYNPU_HOST_DEVICE uint32_t draw(int64_t byte) const {
-    const std::array<uint32_t, 4> words =
-        philox(state != nullptr ? state[0] : seed, state != nullptr ? state[1] : offset, byte);
-    uint32_t bits = 0;
-    for (int bit = 0; bit < 8; ++bit) {
-      bits |= uint32_t{(words[bit / 2] >> (bit % 2 * 16)) % kDraws < keep_below} << bit;
-    }
-    return bits;
+  template <size_t kCount>
+  ANYNPU_HOST_DEVICE std::array<uint32_t, kCount> at(
+      const std::array<int64_t, kCount>& bytes) const {
+    if (mask == nullptr) return draw(bytes);
+    // The mask's last byte stands for any after it.
+    std::array<uint32_t, kCount> read{};
+    for (size_t i = 0; i < kCount; ++i)
+      read[i] = mask[bytes[i] < mask_bytes ? bytes[i] : mask_bytes - 1];
+    return read;
+  }
+
+  // 1 in each half of the word whose draw is below the threshold, if that fits 16 bits.
+  ANYNPU_HOST_DEVICE uint32_t kept_in(uint32_t draws) const {
+#ifdef __CUDA_ARCH__
+    const uint32_t thresholds = keep_below * 0x10001;
+    return __vminu2(thresholds - __vminu2(draws, thresholds), 0x10001);
+#else
+    return uint32_t{draws % kDraws < keep_below} | uint32_t{draws / kDraws < keep_below} << 16;
+#endif
   }
 };
 

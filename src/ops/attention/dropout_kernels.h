@@ -21,7 +21,7 @@ struct DrawBits {
   uint8_t* mask = nullptr;
 
   ANYNPU_HOST_DEVICE void operator()(int64_t i) const {
-    mask[i] = i < drawn ? static_cast<uint8_t>(bits.draw(i)) : 0;
+    mask[i] = i < drawn ? static_cast<uint8_t>(bits.draw<1>({i})[0]) : 0;
   }
 };
 
@@ -44,7 +44,7 @@ struct ReadBits {
     const int64_t row = i / row_bytes;
     const int64_t start = first + row / rows * matrix_step + row % rows * row_step;
     const int64_t index = start / 8 + i % row_bytes;
-    const uint32_t byte = bits.mask != nullptr ? bits.read(index) : bits.draw(index);
+    const uint32_t byte = bits.at<1>({index})[0];
     for (int bit = 0; bit < 8; ++bit) {
       const int64_t column = index * 8 + bit - start;
       if (column < 0 || column >= columns) continue;

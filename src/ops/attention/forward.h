@@ -84,8 +84,9 @@ struct AttentionForward {
   int32_t segment_count;
   std::array<Segment, kMaxSegments> segments;  // Best with the longest first.
 
-  constexpr bool has_bits() const { return hidden != nullptr || kept_scale != 0; }
-  constexpr bool has_terms() const { return has_bits() || bias != nullptr; }
+  constexpr bool has_terms() const {
+    return hidden != nullptr || bias != nullptr || kept_scale != 0;
+  }
 };
 
 ANYNPU_API void run_on_host(const AttentionForward& forward);

@@ -106,7 +106,7 @@ __device__ void add_product(Sum* sums, const uint32_t* a, const uint32_t* b) {
 template <int kBytes = kPieceBytes>
 __device__ void start_copy_of(uint32_t target, const void* source, int bytes) {
   if constexpr (kBytes == kPieceBytes) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target),
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(target),
                  "l"(source), "r"(bytes)
                  : "memory");
   } else {

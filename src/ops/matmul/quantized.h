@@ -100,7 +100,7 @@ struct SumsToResult {
 struct QuantizedMatmul {
   static constexpr std::string_view kName = "QuantizedMatmul";
   static constexpr int kGpuColumns = 256, kGpuRows = 64, kGpuDepth = 64;  // Of a block's step.
-  static constexpr int kGpuFewRows = 16;
+
   static constexpr int kMaxGpuInputs = 1 << 24;
 
   DType dtype = DType::kBFloat16;  // Of x.
@@ -114,13 +114,12 @@ struct QuantizedMatmul {
   uint32_t* sums = nullptr;
 
   constexpr int parts() const {
-    // As many blocks as an H100 runs at once. It is the same for any GPU, and so are the results.
-    constexpr int64_t kProcessors = 132, kLeastSteps = 4;
-    const int64_t blocks = kProcessors * (rows <= kGpuFewRows ? 3 : 2);
+    // Two for each processor of an H100. It is the same for any GPU, and so are the results.
+    constexpr int64_t kBlocks = 264, kLeastSteps = 4;
     const int64_t tiles =
         int64_t{(outputs + kGpuColumns - 1) / kGpuColumns} * ((rows + kGpuRows - 1) / kGpuRows);
     const int64_t most = std::max<int64_t>(inputs / (kGpuDepth * kLeastSteps), 1);
-    return static_cast<int>(std::clamp<int64_t>(blocks / tiles, 1, most));
+    return static_cast<int>(std::clamp<int64_t>(kBlocks / tiles, 1, most));
   }
 };
 

@@ -20,6 +20,7 @@ class Consumer {
   __device__ __forceinline__ void run() {
     terms().start_bias(query(), key());
     if constexpr (!kByKeys) read_own_numbers();
+    TermBits bits = terms().bits_of(query(), key());
     input_grad_.clear();
     value_grad_.clear();
     shared_.rows_are_in.wait(0);
@@ -33,9 +34,6 @@ class Consumer {
       hopper::start_product_transposed<T>(weights, shared_.rows[0], first_row, columns[0]);
       hopper::start_product_transposed<T>(grads, shared_.rows[1], first_row, columns[1]);
 
-      const TermBits bits = attention_.has_bits()
-                                ? shared_.bits[shared_.steps.stage(turn)][warp_][lane_id()]
-                                : TermBits{};
       hopper::finish_product<1>(weights);
       terms().complete(weights, bits);
       const Sides<kByKeys> sides = this->sides();
@@ -58,7 +56,10 @@ class Consumer {
       hopper::start_adding_product<T>(input_grad_, rounded_grads, columns[0]);
 
       job_.advance();
-      if (turn + 1 < job_.steps) terms().start_bias(query(), key());
+      if (turn + 1 < job_.steps) {
+        terms().start_bias(query(), key());
+        bits = terms().bits_of(query(), key());
+      }
       hopper::finish_product<0>(input_grad_);
       if constexpr (kByKeys) value_grad_.pin();
       __syncwarp();
@@ -127,11 +128,13 @@ class Consumer {
                                                 TermScores& weights, TermScores& grads) const {
     const bool drops = attention_.kept_scale != 0;
     const float kept_scale = drops ? attention_.kept_scale : 1;
-    for_each_bit<kByKeys>(drops ? bits.kept : ~0U, [&](int i, bool kept) {
-      grads.values[i] = weights.values[i] *
-                        fmaf(kept ? grads.values[i] : 0, kept_scale, -numbers_of(turn, i).delta);
-      if (!kept) weights.values[i] = 0;
-    });
+    if (drops) drop<kByKeys>(grads, bits);
+#pragma unroll
+    for (int i = 0; i < grads.kCount; ++i) {
+      grads.values[i] =
+          weights.values[i] * fmaf(grads.values[i], kept_scale, -numbers_of(turn, i).delta);
+    }
+    if (kByKeys && drops) drop<kByKeys>(weights, bits);
   }
 
   __device__ __forceinline__ void add_bias_grad(const TermScores& grads) const {
@@ -173,10 +176,8 @@ __global__ void __launch_bounds__(kThreads, 1)
 #if ANYNPU_HAS_WGMMA
   extern __shared__ __align__(hopper::kPanelAlignment) unsigned char memory[];
   auto& shared = *reinterpret_cast<Shared<kSize>*>(memory);
-  const bool has_bits = parameters.attention.forward.has_bits();
   if (threadIdx.x == 0) {
-    // Two tiles, the queries' numbers, and the bits.
-    shared.steps.init(kConsumerWarps, 3 + (has_bits ? kBitWarps : 0));
+    shared.steps.init(kConsumers * hopper::kGroupWarps, 3);  // Two tiles, and the queries' numbers.
     shared.rows_are_in.init(2);
     shared.ragged.init(2);
     hopper::publish_shared_writes();
@@ -186,11 +187,10 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   const int warp = uniform(warp_id());
   if (warp < hopper::kGroupWarps) {
-    hopper::shrink_registers<producer_registers(true)>();
+    hopper::shrink_registers<kProducerRegisters>();
     if (warp == 0) load_job<kByKeys>(parameters, shared);
-    if (warp > 0 && has_bits) make_bits<T, kByKeys>(parameters.attention.forward, shared, warp - 1);
   } else {
-    hopper::grow_registers<consumer_registers(true)>();
+    hopper::grow_registers<kConsumerRegisters>();
     Consumer<T, kSize, kByKeys>(parameters.attention, shared, warp - hopper::kGroupWarps).run();
   }
 #endif

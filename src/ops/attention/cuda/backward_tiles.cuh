@@ -14,7 +14,6 @@ namespace anynpu::ops::attention::backward {
 
 inline constexpr int kStages = 3;
 inline constexpr int kColumns = kTermColumns;
-inline constexpr int kBitWarps = 3;
 
 // Queries come with the output's gradient, and keys with the values.
 struct Parameters {
@@ -37,8 +36,7 @@ struct Shared {
   hopper::SharedTile<kRows, kSize> rows[2];
   hopper::SharedTile<kColumns, kSize> columns[kStages][2];
   QueryNumbers numbers[kStages][kColumns];
-  BiasTile bias[kConsumerWarps];
-  WarpBits bits[kStages][kConsumerWarps];
+  BiasTile bias[kConsumers * hopper::kGroupWarps];
   hopper::Ring<kStages> steps;
   hopper::Barrier rows_are_in, ragged;
 };
@@ -158,27 +156,6 @@ __device__ void load_job(const Parameters& parameters, Shared<kSize>& shared) {
     }
     __syncwarp();
     for (int i = ragged ? 0 : 2; i < 3 && leads; ++i) full.arrive();
-  }
-}
-
-// By each of kBitWarps.
-template <class T, bool kByKeys, int kSize>
-__device__ void make_bits(const AttentionForward& attention, Shared<kSize>& shared, int own) {
-  Job<kByKeys> job(attention);
-#pragma unroll 1
-  for (uint32_t turn = 0; turn < job.steps; ++turn, job.advance()) {
-    hopper::Barrier& full = shared.steps.acquire(turn);
-    const Terms<T, kByKeys> terms(attention, attention.segments[job.segment], job.item,
-                                  job.query_head(), shared.bias[0]);
-    // The warps take turns at the smaller share.
-#pragma unroll 1
-    for (int warp = (own + turn) % kBitWarps; warp < kConsumerWarps; warp += kBitWarps) {
-      const int row = job.row + warp * kWarpRows;
-      shared.bits[shared.steps.stage(turn)][warp][lane_id()] =
-          terms.bits_of(kByKeys ? job.column : row, kByKeys ? row : job.column);
-    }
-    __syncwarp();
-    if (lane_id() == 0) full.arrive();
   }
 }
 

@@ -119,12 +119,9 @@ class Consumer {
 
   template <int kLater>
   __device__ __forceinline__ RowFactors finish_scores() {
-    TermBits bits{};
+    TermBits bits;
     const int row = job_.row + warp_row();
-    if (Shape::kHasTerms && attention_.has_bits()) {
-      bits = shared_.bits[shared_.keys.stage(turn_)][warp_][lane_id()];
-      __syncwarp();
-    }
+    if constexpr (Shape::kHasTerms) bits = terms().bits_of(row, job_.key);
     hopper::finish_product<kLater>(scores_);
     shared_.keys.release(turn_);
     if constexpr (Shape::kHasTerms) {
@@ -133,10 +130,8 @@ class Consumer {
     }
     hide(scores_, low_ - job_.key, high_ - job_.key, keys_ - job_.key);
     const RowFactors factors = softmax_.add(scores_, late_scale() * std::numbers::log2e_v<float>);
-    if (Shape::kHasTerms && attention_.kept_scale != 0) {
-      for_each_bit<false>(bits.kept, [&](int i, bool kept) {
-        if (!kept) scores_.values[i] = 0;
-      });
+    if constexpr (Shape::kHasTerms) {
+      if (attention_.kept_scale != 0) drop<false>(scores_, bits);
     }
     scores_.pin();
     return factors;

@@ -18,10 +18,10 @@ __global__ void __launch_bounds__(kThreads, 1)
 #if ANYNPU_HAS_WGMMA
   extern __shared__ __align__(hopper::kPanelAlignment) unsigned char memory[];
   auto& shared = *reinterpret_cast<Shared<Shape>*>(memory);
-  const int bit_warps = Shape::kHasTerms && parameters.attention.has_bits() ? kConsumers : 0;
   if (threadIdx.x == 0) {
-    shared.queries.init(kConsumerWarps + 1 + bit_warps);  // The other producers read the jobs too.
-    shared.keys.init(kConsumerWarps, 1 + bit_warps);
+    constexpr int kConsumerWarps = kConsumers * hopper::kGroupWarps;
+    shared.queries.init(kConsumerWarps + 1);  // The warp that loads values reads the jobs too.
+    shared.keys.init(kConsumerWarps);
     shared.values.init(kConsumerWarps);
     shared.ragged_value.init(1);
     hopper::publish_shared_writes();
@@ -31,12 +31,11 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   const int warp = uniform(warp_id());
   if (warp < hopper::kGroupWarps) {
-    hopper::shrink_registers<producer_registers(Shape::kHasTerms)>();
+    hopper::shrink_registers<kProducerRegisters>();
     if (warp == 0 && lane_id() == 0) load_queries_and_keys(parameters, shared);
     if (warp == 1) load_values(parameters, shared);
-    if (warp > 1 && bit_warps > 0) make_bits<T>(parameters.attention, shared, warp - 2);
   } else {
-    hopper::grow_registers<consumer_registers(Shape::kHasTerms)>();
+    hopper::grow_registers<kConsumerRegisters>();
     Consumer<T, Shape>(parameters.attention, shared, warp - hopper::kGroupWarps).run();
   }
 #endif

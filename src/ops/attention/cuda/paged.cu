@@ -268,7 +268,7 @@ Shape choose_shape(const PagedAttention& attention, int64_t rows, int warp_colum
                                                    : 4,
               .value_warps = static_cast<int>(ceil_div(attention.value.size, warp_columns)),
               .keys = kMostKeys,
-              .stages = 3,
+              .stages = attention.value.size > warp_columns ? 2 : 3,
               .depth = padded(attention.query.size),
               .key_stride = stride_for(attention.query.size),
               .value_stride = stride_for(is_shared ? attention.query.size : attention.value.size)};

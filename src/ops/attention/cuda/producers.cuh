@@ -2,7 +2,7 @@
 
 #include "ops/attention/cuda/tiles.cuh"
 
-// The warps that feed a block's consumers. Being apart, none waits for another's buffers.
+// The two warps that feed a block's consumers. Being apart, neither waits for the other's buffers.
 namespace anynpu::ops::attention {
 
 __device__ inline int kv_head_of(const AttentionForward& attention, const Job& job) {
@@ -81,31 +81,6 @@ __device__ void load_values(const Parameters& parameters, Shared<Shape>& shared)
         if (leads) full.arrive();
       }
       __syncwarp();
-    }
-  }
-}
-
-// One warp for each consumer.
-template <class T, class Shape>
-__device__ void make_bits(const AttentionForward& attention, Shared<Shape>& shared, int consumer) {
-  for (uint32_t turn = 0, key_turn = 0;; ++turn) {
-    const Job job = await_job(shared, turn);
-    shared.queries.release(turn);
-    if (job.steps == 0) return;
-
-    const Terms<T, false> terms(attention, attention.segments[job.segment], job.item, job.head,
-                                shared.bias[0]);
-#pragma unroll 1
-    for (int step = 0; step < job.steps; ++step, ++key_turn) {
-      hopper::Barrier& full = shared.keys.acquire(key_turn);
-#pragma unroll 1
-      for (int i = 0; i < hopper::kGroupWarps; ++i) {
-        const int warp = consumer * hopper::kGroupWarps + i;
-        shared.bits[shared.keys.stage(key_turn)][warp][lane_id()] =
-            terms.bits_of(job.row + warp * kWarpRows, job.key - step * Shape::kKeys);
-      }
-      __syncwarp();
-      if (lane_id() == 0) full.arrive();
     }
   }
 }

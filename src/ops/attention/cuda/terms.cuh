@@ -13,11 +13,10 @@ inline constexpr int kTermColumns = 64;
 using TermScores = Accumulator<kTermColumns>;
 using BiasTile = uint4[kWarpRows * kTermColumns * 2 / kPieceBytes];
 
-// Each lane has 16 keys of two queries. They take long to make, so spare warps make them ahead.
-struct __align__(8) TermBits {
-  uint32_t hidden, kept;
+// Each lane has 16 keys of two queries.
+struct TermBits {
+  uint32_t hidden = 0, kept = 0;
 };
-using WarpBits = TermBits[kWarpSize];
 
 // Calls `visit(i, bit)` for each of this thread's scores.
 template <bool kByKeys, class Visit>
@@ -35,6 +34,13 @@ __device__ __forceinline__ void for_each_bit(uint32_t bits, const Visit& visit) 
       visit(first + i, (word & 1U << place) != 0);
     }
   }
+}
+
+template <bool kByKeys>
+__device__ __forceinline__ void drop(TermScores& values, const TermBits& bits) {
+  for_each_bit<kByKeys>(bits.kept, [&](int i, bool kept) {
+    if (!kept) values.values[i] = 0;
+  });
 }
 
 // `query` and `key` name a tile's corner, counted from the segment's.
@@ -82,7 +88,7 @@ class Terms {
     key = min(key + (kByKeys ? 0 : lane_id() % 4 * 16), segment_.keys - 1);
     const int queries[] = {min(query, segment_.rows - 1),
                            min(query + (kByKeys ? 1 : 8), segment_.rows - 1)};
-    TermBits bits{};
+    TermBits bits;
     if (attention_.hidden != nullptr)
       bits.hidden = hidden(queries[0], key) | hidden(queries[1], key) << 16;
     if (attention_.kept_scale != 0) bits.kept = kept(queries, key);
@@ -161,16 +167,12 @@ class Terms {
       starts[i] =
           segment_.first_bit + (matrix * segment_.bit_rows + queries[i]) * segment_.bit_keys + key;
     }
-    const dropout::Bits& source = attention_.kept;
-    const int bytes = __any_sync(kAllLanes, ((starts[0] | starts[1]) & 7) != 0) ? 3 : 2;
-    uint32_t bits[2] = {};
-#pragma unroll 1
-    for (int byte = 0; byte < bytes; ++byte) {
-      if (source.mask != nullptr) {
-        for (int i = 0; i < 2; ++i) bits[i] |= source.read((starts[i] >> 3) + byte) << 8 * byte;
-      } else {
-        for (int i = 0; i < 2; ++i) bits[i] |= source.draw((starts[i] >> 3) + byte) << 8 * byte;
-      }
+    const int64_t a = starts[0] >> 3, b = starts[1] >> 3;
+    const auto bytes = attention_.kept.at<4>({a, a + 1, b, b + 1});
+    uint32_t bits[] = {bytes[0] | bytes[1] << 8, bytes[2] | bytes[3] << 8};
+    if (((starts[0] | starts[1]) & 7) != 0) {
+      const auto thirds = attention_.kept.at<2>({a + 2, b + 2});
+      for (int i = 0; i < 2; ++i) bits[i] |= thirds[i] << 16;
     }
     return (bits[0] >> (starts[0] & 7) & 0xFFFF) | bits[1] >> (starts[1] & 7) << 16;
   }

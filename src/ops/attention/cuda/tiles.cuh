@@ -12,10 +12,8 @@ namespace anynpu::ops::attention {
 inline constexpr int kConsumers = 2;
 inline constexpr int kRows = kConsumers * hopper::kGroupRows;
 inline constexpr int kThreads = (kConsumers + 1) * hopper::kGroupThreads;
-inline constexpr int kConsumerWarps = kConsumers * hopper::kGroupWarps;
-
-constexpr int producer_registers(bool has_terms) { return has_terms ? 56 : 40; }
-constexpr int consumer_registers(bool has_terms) { return has_terms ? 224 : 232; }
+inline constexpr int kProducerRegisters = 40;
+inline constexpr int kConsumerRegisters = 232;
 
 // Heads are padded with zeros to kSize and kValueSize. kStages tiles of kKeys keys are in flight.
 template <int size, int value_size, int keys, int stages, bool has_terms = false>
@@ -52,11 +50,10 @@ struct Shared {
   hopper::SharedTile<kRows, Shape::kSize> query;
   hopper::SharedTile<Shape::kKeys, Shape::kSize> key[Shape::kStages];
   hopper::SharedTile<Shape::kKeys, Shape::kValueSize> value[Shape::kStages];
-  BiasTile bias[Shape::kHasTerms ? kConsumerWarps : 1];
-  WarpBits bits[Shape::kHasTerms ? Shape::kStages : 1][Shape::kHasTerms ? kConsumerWarps : 1];
+  BiasTile bias[Shape::kHasTerms ? kConsumers * hopper::kGroupWarps : 1];
   Job job;  // It travels with its query.
   hopper::Ring<1> queries;
-  hopper::Ring<Shape::kStages> keys, values;  // Bits come with the keys.
+  hopper::Ring<Shape::kStages> keys, values;
   hopper::Barrier ragged_value;
 };
 

@@ -76,6 +76,7 @@ template <class Input, class Total, class Register>
 struct OperandsOf {
   using Sum = Register;
   static constexpr bool kFinishesSteps = false;
+  static constexpr int kBoxes = 6;
   static constexpr int kIntegerBits = 0;  // Of a weight that is expanded to floats.
   static constexpr int kConsumerWeightBytes = 2 * kPanelBytes;  // In a stage.
   static constexpr int kBytes = sizeof(Input);
@@ -154,6 +155,7 @@ template <class T, int kBits, bool kHasOffset>
 struct Expanding : Halves<T> {
   using Places = integers::Tile<kBits>;
   static constexpr int kMaxRows = 128;
+  static constexpr int kBoxes = 8;
   static constexpr int kIntegerBits = kBits;
   static constexpr int kConsumerWeightBytes =
       (Places::kBytes + integers::kParameterBytes) / kConsumers;
@@ -208,6 +210,7 @@ struct Bytes : OperandsOf<Input, Total, Register> {
 
 struct Int8s : Bytes<int8_t, int32_t, uint32_t> {
   static constexpr int kMaxRows = 128;  // The turned weights need registers too.
+  static constexpr int kBoxes = 2;      // A fourth stage is worth more.
 
   template <int kRows, Layout kLayout>
   static __device__ __forceinline__ void add_step(Sums<Sum, kMaxRows>& sums, Stage stage,

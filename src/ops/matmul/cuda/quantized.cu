@@ -11,6 +11,7 @@ namespace anynpu::ops::integers {
 namespace {
 
 constexpr int kStreamThreads = kColumns / kWarpColumns * kWarpSize;
+constexpr int kFewRows = 16;
 static_assert(kColumns == QuantizedMatmul::kGpuColumns && kDepth == QuantizedMatmul::kGpuDepth);
 
 // A thread's part in copying tiles of kHeight rows of kBytes, one after the other. What lies
@@ -101,7 +102,7 @@ class Share {
   static constexpr int kSize = sizeof(T), kRowBytes = kDepth * kSize;
   static constexpr int kRowsOffset = Places::kBytes + (kIsInteger ? 0 : kParameterBytes);
   static constexpr int kStageBytes = kRowsOffset + kRows * kRowBytes;
-  static constexpr int kStages = kBits == 4 ? 4 : 3;
+  static constexpr int kStages = kBits == 4 || kRows == kFewRows ? 4 : 3;
 
   __device__ Share(const QuantizedMatmul& product, int row, int column, int input)
       : product_(product),
@@ -227,7 +228,7 @@ class Share {
 };
 
 template <class T, int kBits, bool kTransposed, int kRows>
-__global__ void __launch_bounds__(kStreamThreads, kRows == QuantizedMatmul::kGpuFewRows ? 3 : 2)
+__global__ void __launch_bounds__(kStreamThreads, 2)
     stream_weight(const __grid_constant__ QuantizedMatmul product, int parts) {
   using Own = Share<T, kBits, kTransposed, kRows>;
   extern __shared__ __align__(128) unsigned char stream_memory[];
@@ -279,8 +280,9 @@ __global__ void finish_sums(const __grid_constant__ QuantizedMatmul product, int
   for (int part = 0; part < parts; ++part, own += count) {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      if (first + row < product.rows)
-        totals[row] += bit_cast<Total>(own[int64_t{row} * product.outputs]);
+      // Every load is made, so that none waits for another.
+      totals[row] += bit_cast<Total>(
+          __ldcg(own + int64_t{min(row, product.rows - 1 - first)} * product.outputs));
     }
   }
 #pragma unroll
@@ -301,7 +303,8 @@ void launch_finish(const QuantizedMatmul& product, int parts, cudaStream_t strea
 }
 
 template <class T, int kBits>
-void launch_streamed(const QuantizedMatmul& product, int parts, cudaStream_t stream) {
+void launch_streamed(const QuantizedMatmul& product, cudaStream_t stream) {
+  const int parts = product.parts();
   const int64_t column_tiles = ceil_div(product.outputs, kColumns);
   const auto launch = [&]<bool kTransposed, int kRows> {
     using Own = Share<T, kBits, kTransposed, kRows>;
@@ -313,24 +316,19 @@ void launch_streamed(const QuantizedMatmul& product, int parts, cudaStream_t str
     launch_finish<typename Own::Sum>(product, parts, stream);
   };
   const auto launch_lying = [&]<bool kTransposed> {
-    if (product.rows <= QuantizedMatmul::kGpuFewRows)
-      return launch.template operator()<kTransposed, QuantizedMatmul::kGpuFewRows>();
+    if (product.rows <= kFewRows) return launch.template operator()<kTransposed, kFewRows>();
     launch.template operator()<kTransposed, QuantizedMatmul::kGpuRows>();
   };
   if (product.weight.transposed) return launch_lying.template operator()<true>();
   launch_lying.template operator()<false>();
 }
 
-void launch_in_parts(const QuantizedMatmul& product, int parts, cudaStream_t stream) {
-  if (product.dtype == DType::kInt8) return launch_streamed<int8_t, 8>(product, parts, stream);
-  dispatch_half(product.dtype, [&]<class T> {
-    if (product.weight.bits == 4) return launch_streamed<T, 4>(product, parts, stream);
-    launch_streamed<T, 8>(product, parts, stream);
-  });
-}
-
 void launch_quantized(const QuantizedMatmul& product, cudaStream_t stream) {
-  launch_in_parts(product, product.parts(), stream);
+  if (product.dtype == DType::kInt8) return launch_streamed<int8_t, 8>(product, stream);
+  dispatch_half(product.dtype, [&]<class T> {
+    if (product.weight.bits == 4) return launch_streamed<T, 4>(product, stream);
+    launch_streamed<T, 8>(product, stream);
+  });
 }
 
 ANYNPU_CUDA_KERNEL(QuantizedMatmul, launch_quantized);

@@ -49,7 +49,7 @@ struct Tiling {
   static constexpr int kRowsOffset = kSharers * Operands::kConsumerWeightBytes;
   static constexpr int kStageBytes = kRowsOffset + tiles_for(kRows, kPanelRows) * kPanelBytes;
   // Of a consumer. Those that work together stand idle until their last box is staged.
-  static constexpr int kBoxes = !kTogether ? 2 : kRows == 128 ? 8 : 6;
+  static constexpr int kBoxes = kTogether ? Operands::kBoxes : 2;
   static constexpr int kStages = (220 * 1024 - kConsumers * kBoxes * sizeof(Box)) / kStageBytes;
 };
 
