@@ -13,34 +13,39 @@ inline constexpr int kTermColumns = 64;
 using TermScores = Accumulator<kTermColumns>;
 using BiasTile = uint4[kWarpRows * kTermColumns * 2 / kPieceBytes];
 
-// Each lane has 16 keys of two queries.
+// A bit for each of a thread's scores.
 struct TermBits {
   uint32_t hidden = 0, kept = 0;
 };
 
-// Calls `visit(i, bit)` for each of this thread's scores.
-template <bool kByKeys, class Visit>
-__device__ __forceinline__ void for_each_bit(uint32_t bits, const Visit& visit) {
-  constexpr int kInWord = kByKeys ? 4 : 8;
+// From words in which each lane has 16 keys of two queries.
+template <bool kByKeys>
+__device__ __forceinline__ uint32_t own_bits(uint32_t bits) {
+  uint32_t own = 0;
 #pragma unroll
-  for (int first = 0; first < TermScores::kCount; first += kInWord) {
-    const uint32_t word = kByKeys
-                              ? __shfl_sync(kAllLanes, bits, first + lane_id() % 4) >> lane_row()
-                              : __shfl_sync(kAllLanes, bits, first / 8, 4) >> lane_column();
+  for (int i = 0; i < (kByKeys ? 8 : 4); ++i) {
+    own |= kByKeys
+               ? (__shfl_sync(kAllLanes, bits, 4 * i + lane_id() % 4) >> lane_row() & 0x01010101)
+                     << i
+               : (__shfl_sync(kAllLanes, bits, i, 4) >> lane_column() & 0x03030303) << 2 * i;
+  }
+  return own;
+}
+
+// Gives `value` to the scores whose bit is kSet.
+template <bool kByKeys, bool kSet>
+__device__ __forceinline__ void replace(TermScores& scores, uint32_t bits, float value) {
 #pragma unroll
-    for (int i = 0; i < kInWord; ++i) {
-      const int place =
-          kByKeys ? i % 2 * 16 + i / 2 * 8 : TermScores::half(i) * 16 + TermScores::column(i);
-      visit(first + i, (word & 1U << place) != 0);
-    }
+  for (int i = 0; i < scores.kCount; ++i) {
+    const int place = kByKeys ? i % 2 * 16 + scores.half(i) * 8 + i / 4
+                              : scores.half(i) * 16 + i / 4 % 2 * 8 + i / 8 * 2 + i % 2;
+    if (((bits & 1U << place) != 0) == kSet) scores.values[i] = value;
   }
 }
 
 template <bool kByKeys>
 __device__ __forceinline__ void drop(TermScores& values, const TermBits& bits) {
-  for_each_bit<kByKeys>(bits.kept, [&](int i, bool kept) {
-    if (!kept) values.values[i] = 0;
-  });
+  replace<kByKeys, false>(values, bits.kept, 0);
 }
 
 // `query` and `key` name a tile's corner, counted from the segment's.
@@ -89,9 +94,10 @@ class Terms {
     const int queries[] = {min(query, segment_.rows - 1),
                            min(query + (kByKeys ? 1 : 8), segment_.rows - 1)};
     TermBits bits;
-    if (attention_.hidden != nullptr)
-      bits.hidden = hidden(queries[0], key) | hidden(queries[1], key) << 16;
-    if (attention_.kept_scale != 0) bits.kept = kept(queries, key);
+    if (attention_.hidden != nullptr) {
+      bits.hidden = own_bits<kByKeys>(hidden(queries[0], key) | hidden(queries[1], key) << 16);
+    }
+    if (attention_.kept_scale != 0) bits.kept = own_bits<kByKeys>(kept(queries, key));
     return bits;
   }
 
@@ -100,10 +106,7 @@ class Terms {
 #pragma unroll
     for (float& score : scores.values) score *= attention_.scale;
     if (attention_.bias != nullptr) add_bias(scores);
-    if (attention_.hidden == nullptr) return;
-    for_each_bit<kByKeys>(bits.hidden, [&](int i, bool hides) {
-      if (hides) scores.values[i] = -INFINITY;
-    });
+    if (attention_.hidden != nullptr) replace<kByKeys, true>(scores, bits.hidden, -INFINITY);
   }
 
   __device__ int64_t place(const std::array<int64_t, 4>& strides, int query, int key) const {
