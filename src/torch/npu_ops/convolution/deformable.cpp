@@ -114,18 +114,20 @@ class BilinearSampler {
   std::array<Tensor, 2> gradients(const Tensor& samples_grad) const {
     const Tensor grad = by_group(samples_grad), pixel_grads = pixels_.new_zeros(pixels_.sizes());
     const Tensor masked = mask_.defined() ? grad.mul(mask_) : grad;
+    // A sample's derivatives by x, y and the mask. Neighbours cancel before channels add up.
     Tensors parts;
-    for (int i = 0; i < 3; ++i) parts.push_back(grad.new_zeros(rows_[0].share.sizes()));
+    for (int i = 0; i < 3; ++i) parts.push_back(grad.new_zeros(grad.sizes()));
     for (const Side& row : rows_) {
       for (const Side& column : columns_) {
         const Tensor places = corner(row, column), share = row.share.mul(column.share);
         pixel_grads.scatter_add_(3, places, masked.mul(share));
-        const Tensor share_grad = pixels_.gather(3, places).mul_(grad).sum(2, /*keepdim=*/true);
-        parts[0].addcmul_(share_grad, row.share, column.slope);
-        parts[1].addcmul_(share_grad, column.share, row.slope);
-        parts[2].addcmul_(share_grad, share);
+        const Tensor found = pixels_.gather(3, places);
+        parts[0].addcmul_(found, row.share, column.slope);
+        parts[1].addcmul_(found, column.share, row.slope);
+        parts[2].addcmul_(found, share);
       }
     }
+    for (Tensor& part : parts) part = part.mul_(grad).sum(2, /*keepdim=*/true);
     parts.resize(plan_.parts);
     if (mask_.defined()) {
       parts[0].mul_(mask_);
