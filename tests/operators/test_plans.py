@@ -54,8 +54,7 @@ def attempt(op, arguments):
     return results
 
 
-def assert_agree(op, arguments, change):
-    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+def assert_agree(op, mode, arguments, change):
     fakes = each_tensor(mode.from_tensor, arguments)
     real = attempt(op, arguments)
     with mode:
@@ -74,13 +73,15 @@ def assert_agree(op, arguments, change):
 @each_example(computes)
 def test_fake_and_real_calls_agree(example):
     op, valid = example.record.op, example.on("npu")
+    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+    _kept = each_tensor(mode.from_tensor, valid)  # The mode reuses a fake for as long as it lives.
     transposed = each_tensor(lambda x: x.mT.contiguous().mT if x.dim() > 1 else x, valid)
     for name, arguments in {
         "valid": valid,
         "empty": example.on("npu", 0),
         "transposed": transposed,
     }.items():
-        assert_agree(op, arguments, name)
+        assert_agree(op, mode, arguments, name)
 
     changes = [
         (argument.name, value)
@@ -91,7 +92,7 @@ def test_fake_and_real_calls_agree(example):
     draw = random.Random(0)
     for _ in range(60):
         changed = dict(draw.sample(changes, draw.choice([1, 1, 2])))
-        assert_agree(op, valid | changed, each_tensor(described, changed))
+        assert_agree(op, mode, valid | changed, each_tensor(described, changed))
 
 
 def as_function(example, tokens):
