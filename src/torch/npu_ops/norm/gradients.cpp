@@ -1,5 +1,7 @@
 // Gradients of PyTorch's own norms.
 
+#include <ATen/TensorOperators.h>
+
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/where.h>
 

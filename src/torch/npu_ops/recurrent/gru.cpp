@@ -1,5 +1,7 @@
 // The gates lie in PyTorch's order: reset, update and new.
 
+#include <ATen/TensorOperators.h>
+
 #include "torch/npu_ops/core/record.h"
 #include "torch/npu_ops/recurrent/layer.h"
 

@@ -1,5 +1,7 @@
 // The gates lie in PyTorch's order: input, forget, candidate (which Ascend calls j) and output.
 
+#include <ATen/TensorOperators.h>
+
 #include <ATen/ops/where.h>
 
 #include <array>
