@@ -158,7 +158,8 @@ inline constexpr Rule kRotaryPosEmbForm{
 
 inline constexpr Rule kFusedForm{
     "fused-form", kAllFamilies, RuleBasis::kManual,
-    "Each norm, activation, rotation, cache and routing operator takes only the [dtypes, sizes and "
+    "Each of Ascend's smaller operators, such as a norm or a rotation, takes only the [dtypes, "
+    "sizes and "
     "modes](fused-ops.md#limits) that its manual lists.",
     "Cast or pad the arguments, skip an empty call, or use PyTorch's operators."};
 
@@ -215,7 +216,8 @@ inline constexpr Rule kScaleLayout{
 inline constexpr Rule kWeightFormat{
     "weight-format", kAllFamilies, RuleBasis::kKnown,
     "`npu_quant_matmul` takes its weight in a base format or FRACTAL_NZ, "
-    "`npu_dual_level_quant_matmul` only in FRACTAL_NZ, and `npu_convert_weight_to_int4pack` only "
+    "`npu_dual_level_quant_matmul` and `npu_quant_matmul_reduce_sum` only in FRACTAL_NZ, and "
+    "`npu_convert_weight_to_int4pack` only "
     "if it is contiguous.",
     "Call weight.contiguous() or npu_format_cast(weight, 29)."};
 
