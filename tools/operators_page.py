@@ -113,7 +113,7 @@ def print_record(record: Record) -> None:
         "Limits": quoted(sorted(limits)),
         "Not supported": quoted(record.unsupported),
         "Hints": quoted(record.hints),
-        "Deprecated": "no successor" if record.deprecated == "" else record.deprecated,
+        "Deprecated": "" if record.deprecated is None else record.deprecated or "no successor",
     }
     for title, text in facts.items():
         if text:

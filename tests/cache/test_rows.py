@@ -21,7 +21,18 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*chip rule .*-form")
 F16 = torch.float16
 
 
-@each_example(lambda example: example.record.name.endswith("_functional"))
+FUNCTIONAL = [
+    torch_npu.npu_add_rms_norm_v2_functional,
+    torch_npu.npu_gather_pa_kv_cache_functional,
+    torch_npu.npu_kv_rmsnorm_rope_cache_v2_functional,
+    torch_npu.npu_mla_prolog_v3_functional,
+    torch_npu.npu_qkv_rms_norm_rope_cache_functional,
+    torch_npu.npu_recurrent_gated_delta_rule_functional,
+    torch_npu.npu_scatter_pa_kv_cache_functional,
+]
+
+
+@each_example(lambda example: example.record.op.overloadpacket in FUNCTIONAL)
 @pytest.mark.filterwarnings("ignore")
 def test_a_functional_form_returns_what_the_other_writes(example):
     name = example.record.name.removeprefix("npu::").removesuffix("_functional")
