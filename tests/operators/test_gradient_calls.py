@@ -22,15 +22,23 @@ def check(outputs, inputs, by_hand):
 def test_floyd_attention():
     inputs = leaves(*[(2, 1, 3, 3, 4)] * 5)
     *statistics, out = torch_npu.npu_fused_floyd_attention(*inputs, scale_value=0.5)
-    gradient = torch_npu.npu_fused_floyd_attention_backward
-    check([out], inputs, lambda grad: gradient(grad, *inputs, out, *statistics, scale_value=0.5))
+    check(
+        [out],
+        inputs,
+        lambda grad: torch_npu.npu_fused_floyd_attention_backward(
+            grad, *inputs, out, *statistics, scale_value=0.5
+        ),
+    )
 
 
 def test_masked_causal_convolution():
     inputs, mask = leaves((5, 2, 64), (3, 64)), torch.rand(2, 5).npu() < 0.7
     out = torch_npu.npu_masked_causal_conv1d(*inputs, mask=mask)
-    gradient = torch_npu.npu_masked_causal_conv1d_backward
-    check([out], inputs, lambda grad: gradient(grad, *inputs, mask=mask))
+    check(
+        [out],
+        inputs,
+        lambda grad: torch_npu.npu_masked_causal_conv1d_backward(grad, *inputs, mask=mask),
+    )
 
 
 def test_hyper_connections_before_a_layer():
@@ -40,11 +48,10 @@ def test_hyper_connections_before_a_layer():
         x, phi, alpha, bias, gamma=gamma, out_flag=1
     )
     saved = inv_rms, mix, pre, outputs[1], gamma
-    gradient = torch_npu.npu_mhc_pre_backward
     check(
         outputs,
         [x, phi, alpha, bias, gamma],
-        lambda *grads: gradient(x, phi, alpha, *grads, *saved),
+        lambda *grads: torch_npu.npu_mhc_pre_backward(x, phi, alpha, *grads, *saved),
     )
 
 
@@ -65,8 +72,11 @@ def test_sinkhorn():
 def test_compressed_windows():
     arguments = [*leaves((10, 2, 4), (4, 2)), 4, 2]
     out = torch_npu.npu_nsa_compress(*arguments, actual_seq_len=[10])
-    gradient = torch_npu.npu_nsa_compress_grad
-    check([out], arguments[:2], lambda grad: gradient(grad, *arguments, actual_seq_len=[10]))
+    check(
+        [out],
+        arguments[:2],
+        lambda grad: torch_npu.npu_nsa_compress_grad(grad, *arguments, actual_seq_len=[10]),
+    )
 
 
 def test_selected_blocks():
@@ -76,7 +86,10 @@ def test_selected_blocks():
     )
     selection = torch.tensor([[[0, 3]], [[2, 1]], [[1, 3]]]).int().npu(), 0.5, 2, 2, 2
     results = torch_npu.npu_nsa_select_attention(*inputs, *selection, **lengths)
-    gradient = torch_npu.npu_nsa_select_attention_grad
     check(
-        results[:1], inputs, lambda grad: gradient(grad, *inputs, *results, *selection, **lengths)
+        results[:1],
+        inputs,
+        lambda grad: torch_npu.npu_nsa_select_attention_grad(
+            grad, *inputs, *results, *selection, **lengths
+        ),
     )
