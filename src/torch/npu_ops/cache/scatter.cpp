@@ -162,6 +162,7 @@ void scatter_list(Op& op, InList all, In indices, In updates, In mask, std::stri
                   int64_t axis, OutList results) {
   std::vector<Arg> copies;
   results.resize(all.size());
+  copies.reserve(all.size());
   for (size_t i = 0; i < all.size(); ++i) copies.push_back(copy_into(op, all[i], results[i]));
   scatter_list_in_place(op, copies, indices, updates, mask, reduce, axis);
 }

@@ -32,6 +32,7 @@ class Ranking {
   void prepare(const Tensor& like) {
     const int64_t reach = window.size / window.stride, span = step() + reach - 1;
     std::vector<int64_t> overlaps;
+    overlaps.reserve(span);
     for (int64_t i = 0; i < span; ++i) overlaps.push_back(std::min({i + 1, span - i, reach}));
     overlaps_ = attention::upload(overlaps, at::kLong, like).to(at::kFloat);
   }
