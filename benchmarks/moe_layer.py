@@ -8,8 +8,10 @@ import functools
 import importlib.util
 import os
 import statistics
+import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple, cast
 
 # Before the imports that read them: the default chip has no float8, and Liger tunes for minutes.
 os.environ.setdefault("ANYNPU_WAIVE", "cast-dtype,quant-dtype,quant-form")
@@ -125,6 +127,8 @@ def layer_of(form: str, shape: Shape, device: str) -> Callable[[], Tensor]:
         )
         return lambda: moe_experts(x, ids, probs, gate_up, down)
     if form == "Liger":
+        # It imports torch_npu wherever it finds it, which would take this process's GPU away.
+        sys.modules["torch_npu"] = cast(ModuleType, None)
         fused = importlib.import_module("liger_kernel.ops.fused_moe").LigerFusedMoEFunction.apply
         weights = [one.detach().mT.contiguous().requires_grad_() for one in given[4:]]
         given = [given[0], *weights, given[1], given[2]]

@@ -2,12 +2,10 @@
 
 import multiprocessing
 import os
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from types import ModuleType
-from typing import ParamSpec, TypeVar, cast
+from typing import ParamSpec, TypeVar
 from unittest import mock
 
 P = ParamSpec("P")
@@ -21,16 +19,11 @@ def engine_device() -> str:
     return "cuda" if torch_npu._C._engine_name() == "cuda" else "cpu"
 
 
-def hide_npu() -> None:
-    """Some libraries import it wherever they find it."""
-    sys.modules["torch_npu"] = cast(ModuleType, None)
-
-
 class Process(ProcessPoolExecutor):
     """A new Python without npu. It loads the main script, which must import torch_npu late."""
 
     def __init__(self) -> None:
-        super().__init__(1, multiprocessing.get_context("spawn"), hide_npu)
+        super().__init__(1, multiprocessing.get_context("spawn"))
         with mock.patch.dict(os.environ, TORCH_DEVICE_BACKEND_AUTOLOAD="0"):
             self.submit(os.getpid)  # The first call starts it.
 
