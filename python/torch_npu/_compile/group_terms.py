@@ -66,6 +66,9 @@ def _swaps_last_axes(node: Node) -> bool:
     name, rest, rank = name_of(node), node.args[1:], value.dim()
     if node.target is getattr:
         return rest == ("mT",) or (rest == ("T",) and rank == 2)
+    # Newer versions of Dynamo trace those two as operators.
+    if node.target in (torch.ops.aten.mT, torch.ops.aten.numpy_T):
+        return name == "mT" or rank == 2
     if node.op != "call_method" and node.target not in (torch.t, torch.transpose):
         return False
     if not all(isinstance(axis, int) for axis in rest):

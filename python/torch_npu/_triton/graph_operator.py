@@ -57,9 +57,9 @@ def _show_kernels_to_dynamo() -> None:
     stock = _triton.has_triton
 
     @functools.wraps(stock)
-    def has_triton() -> bool:
-        return (
-            sys._getframe(1).f_globals["__name__"] == "torch._dynamo.variables.builder" or stock()
+    def has_triton(**options: bool) -> bool:
+        return sys._getframe(1).f_globals["__name__"] == "torch._dynamo.variables.builder" or stock(
+            **options
         )
 
     vars(has_triton).update(cache_clear=stock.cache_clear)
