@@ -11,6 +11,7 @@
 #include "runtime/trace.h"
 #include "torch/device/streams.h"
 #include "torch/npu_ops/attention/dropout_mask.h"
+#include "torch/npu_ops/attention/kernel_heads.h"
 #include "torch/npu_ops/attention/tile.h"
 #include "torch/trace/accesses.h"
 
@@ -29,23 +30,8 @@ bool has_terms(const Problem& problem) {
   return problem.hidden.defined() || problem.bias.defined() || problem.dropout;
 }
 
-// The call keeps the tensor until its kernels are done.
-void* held(TorchCall& call, const Tensor& tensor) {
-  return call.strided(call.describe("an operand", tensor), 0).tensor.data;
-}
-
 AttentionForward::Heads heads_of(TorchCall& call, const Tensor& tensor) {
-  // An axis of one element may have any stride, but the GPU wants an aligned one.
-  const auto stride = [&](int axis) {
-    return tensor.size(axis) == 1 ? tensor.size(3) : tensor.stride(axis);
-  };
-  return {.data = held(call, tensor),
-          .item_stride = stride(0),
-          .head_stride = stride(1),
-          .token_stride = stride(2),
-          .heads = narrowed(tensor.size(1)),
-          .tokens = narrowed(tensor.size(2)),
-          .size = narrowed(tensor.size(3))};
+  return describe_heads(tensor, call.address_of(tensor));
 }
 
 Tensor aligned(const Tensor& heads) { return prepared(heads, aligned_head_size(heads.size(3))); }
@@ -109,7 +95,7 @@ void* corner_of(TorchCall& call, const Tile& tile, const Tensor& scores,
   const Tensor part = tile.scores_of(scores);
   for (int axis = 0; axis < 4; ++axis)
     strides.at(axis) = part.size(axis) == 1 ? 0 : part.stride(axis);
-  return held(call, part);
+  return call.address_of(part);
 }
 
 // Gives the kernel its segments, and calls `launch(tile)` with the first of each batch.

@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "ops/attention/paged.h"
+#include "torch/npu_ops/attention/kernel_heads.h"
 #include "torch/npu_ops/attention/tile.h"
 #include "torch/npu_ops/core/indices.h"
 #include "torch/npu_ops/quant/arithmetic.h"
@@ -23,21 +24,12 @@ constexpr std::string_view kBlockRule =
 constexpr std::string_view kLengthRule =
     "a sequence must have between 0 and the {bound} tokens that there is room for, got {value}";
 
-int32_t bounded(int64_t value) {
-  return static_cast<int32_t>(std::clamp(value, -kMaxExtent, kMaxExtent));
-}
-
 int64_t step_of(const Tensor& tensor, int64_t axis) {
   return tensor.size(axis) == 1 ? 0 : tensor.stride(axis);
 }
 
 int64_t channels_of(const Tensor& blocks) {
   return blocks.size(-1) * (blocks.dim() == 5 ? blocks.size(2) : 1);
-}
-
-void* address_of(Op& op, const Tensor& tensor) {
-  if (!tensor.defined()) return nullptr;
-  return op.strided(op.describe("an operand", tensor), 0).tensor.data;
 }
 
 // Whether the engine's kernel can take the last axis as it lies.
@@ -62,19 +54,9 @@ bool fits_gpu(const Op& op, const Problem& problem, const Pages& pages) {
          channels_of(pages.value.blocks) <= Kernel::kMaxGpuValueSize;
 }
 
-ops::AttentionForward::Heads describe_heads(const Tensor& heads, void* data) {
-  return {.data = data,
-          .item_stride = step_of(heads, 0),
-          .head_stride = step_of(heads, 1),
-          .token_stride = step_of(heads, 2),
-          .heads = bounded(heads.size(1)),
-          .tokens = bounded(heads.size(2)),
-          .size = bounded(heads.size(3))};
-}
-
 Kernel::Parameter describe_parameter(Op& op, const Tensor& values) {
   if (!values.defined()) return {};
-  return {{address_of(op, values), to_dtype(values.scalar_type())},
+  return {{op.address_of(values), to_dtype(values.scalar_type())},
           step_of(values, 0),
           step_of(values, 2),
           step_of(values, 1),
@@ -91,7 +73,7 @@ Kernel::Cache describe_cache(Op& op, const Pages::Cache& given) {
     blocks = blocks.transpose(2, 3).unsqueeze(4);
   }
   const bool tiled = blocks.dim() == 5;
-  return {.data = address_of(op, blocks),
+  return {.data = op.address_of(blocks),
           .dtype = to_dtype(blocks.scalar_type()),
           .size = bounded(channels_of(blocks)),
           .run = tiled ? bounded(blocks.size(4)) : 0,
@@ -105,7 +87,7 @@ Kernel::Cache describe_cache(Op& op, const Pages::Cache& given) {
 
 Kernel::Scores describe_scores(Op& op, const Tensor& scores) {
   if (!scores.defined()) return {};
-  return {address_of(op, scores),
+  return {op.address_of(scores),
           {step_of(scores, 0), step_of(scores, 1), step_of(scores, 2), scores.stride(3)}};
 }
 
@@ -119,7 +101,7 @@ void launch(Op& op, const Problem& problem, const Pages& pages, const Result& re
   const ops::Strided table = op.strided(op.describe("block_table", pages.table), 1);
   const Tensor& blocks = pages.key.blocks;
   Kernel kernel{.dtype = to_dtype(query.scalar_type()),
-                .query = describe_heads(query, address_of(op, query)),
+                .query = describe_heads(query, op.address_of(query)),
                 .out = describe_heads(result.out, written(result.out)),
                 .kv_heads = bounded(blocks.size(1)),
                 .key = describe_cache(op, pages.key),

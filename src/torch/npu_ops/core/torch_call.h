@@ -44,6 +44,8 @@ class ANYNPU_API TorchCall : public ops::Call {
   }
   // Likewise, but it stays where it is if its last `dense_axes` axes are contiguous.
   ops::Strided strided(const Arg& tensor, int64_t dense_axes);
+  // Only its address, for a caller that knows its strides. Null if it is undefined.
+  void* address_of(const Tensor& tensor) { return hold(tensor, 0); }
 
   void output(ops::Tensor& tensor, DType dtype, const Shape& shape) override;
   // What output() made for this very object; undefined if it was not declared.

@@ -9,7 +9,6 @@
 namespace anynpu::backend::matmul {
 namespace {
 
-constexpr int64_t kRowAlignment = 16;
 // The kernels count rows, tiles and the bytes of a row in 32 bits.
 constexpr int64_t kMaxGpuRows = INT32_MAX - 1024;
 constexpr int64_t kMaxGpuWidth = int64_t{1} << 24;
@@ -26,19 +25,14 @@ int64_t byte_stride(const Tensor& tensor, int64_t axis) {
   return tensor.stride(axis) * tensor.element_size();
 }
 
-// The call keeps the tensor, and the sanitizer learns of it.
-void* held(TorchCall& call, const Tensor& tensor) {
-  return call.strided(call.describe("an operand", tensor), 1).tensor.data;
-}
-
 void* written(TorchCall& call, const Tensor& tensor) {
   if (trace::active()) trace_use(call.name(), call.stream(), tensor, /*writes=*/true);
-  return held(call, tensor);
+  return call.address_of(tensor);
 }
 
 ops::PickedRows picked_rows(TorchCall& call, const Rows& rows) {
   const Tensor matrix = with_aligned_rows(rows.matrix);
-  return {held(call, matrix), byte_stride(matrix, 0),
+  return {call.address_of(matrix), byte_stride(matrix, 0),
           call.dense("the rows", rows.picked).as<int32_t>()};
 }
 
@@ -73,12 +67,25 @@ bool fits_gpu_outer_product(const TorchCall& call, c10::ScalarType dtype, int64_
 
 Tensor with_aligned_rows(const Tensor& matrix) {
   bool ready = matrix.stride(-1) == 1 && matrix.stride(-2) >= matrix.size(-1) &&
-               byte_stride(matrix, -2) <= UINT32_MAX &&
-               reinterpret_cast<uintptr_t>(matrix.const_data_ptr()) % kRowAlignment == 0;
+               byte_stride(matrix, -2) <= UINT32_MAX && starts_aligned(matrix);
   for (int64_t axis = 0; axis < matrix.dim() - 1; ++axis) {
     ready = ready && matrix.stride(axis) > 0 && byte_stride(matrix, axis) % kRowAlignment == 0;
   }
   return ready ? matrix : matrix.new_empty(matrix.sizes()).copy_(matrix);
+}
+
+bool has_gpu_runs(const Layer& layer) {
+  constexpr int64_t kRunMultiple = 32;
+  return layer.run() == layer.inputs() || layer.run() % kRunMultiple == 0;
+}
+
+const void* weight_parameter(TorchCall& call, Tensor values, int64_t outputs) {
+  if (!values.defined()) return nullptr;
+  if (values.size(-1) != outputs) values = values.flatten().expand({outputs});
+  if (!call.on_host() && !starts_aligned(values)) {
+    values = values.clone(at::MemoryFormat::Contiguous);
+  }
+  return call.dense("the weight's parameters", values).data;
 }
 
 ops::GroupedMatmul with_factors(TorchCall& call, const Tensor& scale, const Tensor& row_scale,
@@ -101,7 +108,7 @@ void gpu_product(TorchCall& call, const Rows& x, const Tensor& weight, const Ten
   product.inputs = static_cast<int32_t>(x.matrix.size(1));
   product.outputs = static_cast<int32_t>(y.size(1));
   product.x = picked_rows(call, x);
-  product.weight = held(call, lying);
+  product.weight = call.address_of(lying);
   product.weight_stride = byte_stride(lying, 1);
   product.group_stride = byte_stride(lying, 0);
   product.y = written(call, y);
@@ -109,7 +116,6 @@ void gpu_product(TorchCall& call, const Rows& x, const Tensor& weight, const Ten
 }
 
 bool fits_gpu_layer(const TorchCall& call, const Tensor& x, const Layer& layer, DType result) {
-  constexpr int64_t kRunMultiple = 32;
   const Tensor weight = layer.weight.dim() == 2 ? layer.weight.unsqueeze(0) : layer.weight;
   if (!layer.antiquant_scale.defined()) {
     return (result == kFloat16 || result == kBFloat16) && weight.dtype() == x.dtype() &&
@@ -118,8 +124,7 @@ bool fits_gpu_layer(const TorchCall& call, const Tensor& x, const Layer& layer, 
   const int64_t bytes = weight.element_size(), inner = weight.stride(2) == 1 ? 2 : 1;
   return result == to_dtype(x.scalar_type()) && layer.antiquant_scale.dtype() == x.dtype() &&
          (bytes == 1 || layer.is_packed_along_k() == (inner == 1)) &&
-         is_row_width(weight.size(inner), bytes) &&
-         (layer.run() == layer.inputs() || layer.run() % kRunMultiple == 0) &&
+         is_row_width(weight.size(inner), bytes) && has_gpu_runs(layer) &&
          fits_gpu_outer_product(call, x.scalar_type(), x.size(0), layer.inputs(), layer.outputs());
 }
 
@@ -142,14 +147,10 @@ void gpu_layer(TorchCall& call, const Tensor& x, const Layer& layer, const Tenso
     product.bias = {sum.data, sum.dtype};
   }
   if (layer.antiquant_scale.defined()) {
-    const auto parameter = [&](const Tensor& values) {
-      if (!values.defined()) return static_cast<void*>(nullptr);
-      return held(call, with_aligned_rows(by_output(values).reshape({-1, y.size(1)}).contiguous()));
-    };
     product.integers = {.bits = layer.weight.element_size() == 1 ? 8 : 4,
                         .run = static_cast<int32_t>(layer.run()),
-                        .scale = parameter(layer.antiquant_scale),
-                        .offset = parameter(layer.antiquant_offset)};
+                        .scale = weight_parameter(call, layer.antiquant_scale, y.size(1)),
+                        .offset = weight_parameter(call, layer.antiquant_offset, y.size(1))};
   }
   gpu_product(call, {x}, ends.defined() ? layer.weight : layer.weight.unsqueeze(0), ends, y,
               product);

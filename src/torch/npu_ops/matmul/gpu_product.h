@@ -12,8 +12,19 @@ bool fits_gpu_product(const TorchCall& call, int64_t rows, const Tensor& weight)
 bool fits_gpu_outer_product(const TorchCall& call, c10::ScalarType dtype, int64_t rows,
                             int64_t left_width, int64_t right_width);
 
-// With rows that are contiguous and aligned to 16 bytes.
+inline constexpr int64_t kRowAlignment = 16;  // In bytes.
+
+inline bool starts_aligned(const Tensor& tensor) {
+  return reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kRowAlignment == 0;
+}
+
+// With rows that are contiguous and aligned.
 Tensor with_aligned_rows(const Tensor& matrix);
+
+// Whether the kernels can take the runs of inputs that share a scale.
+bool has_gpu_runs(const Layer& layer);
+// A scale or an offset of an integer weight, as a kernel reads it: with a value for each output.
+const void* weight_parameter(TorchCall& call, Tensor values, int64_t outputs);
 
 // A matrix, or those of its rows that the int32 `picked` names.
 struct Rows {

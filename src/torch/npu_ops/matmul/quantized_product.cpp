@@ -7,8 +7,6 @@
 namespace anynpu::backend::matmul {
 namespace {
 
-constexpr int64_t kGpuRowBytes = 16, kGpuRun = 32;
-
 bool lies_transposed(const Layer& layer) {
   const Tensor& weight = layer.weight;
   if (weight.scalar_type() == at::kInt) return layer.is_packed_along_k();
@@ -21,29 +19,15 @@ bool fills_gpu(int64_t rows, int64_t outputs) {
   return rows > ops::QuantizedMatmul::kGpuRows && rows * outputs >= kLeastResults;
 }
 
-bool starts_aligned(const Tensor& tensor) {
-  return reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kGpuRowBytes == 0;
-}
-
 bool fits_gpu_form(const Layer& layer, const Tensor& x) {
   const Tensor& weight = layer.weight;
   const int inner = lies_transposed(layer) ? 0 : 1;
-  const int64_t run = layer.run();
   const int64_t spans = (weight.size(inner) | weight.stride(1 - inner)) * weight.element_size() |
                         layer.inputs() * x.element_size() |
                         (x.is_floating_point() ? layer.outputs() * x.element_size() : 0);
   return x.element_size() <= 2 && layer.inputs() <= ops::QuantizedMatmul::kMaxGpuInputs &&
-         weight.stride(inner) == 1 && starts_aligned(weight) && spans % kGpuRowBytes == 0 &&
-         (run == layer.inputs() || run % kGpuRun == 0);
-}
-
-// A scale or an offset of the weight, with a value for each output.
-const void* weight_parameter(TorchCall& call, Tensor values, int64_t outputs) {
-  if (!values.defined()) return nullptr;
-  if (values.size(-1) != outputs) values = values.flatten().expand({outputs});
-  if (!call.on_host() && !starts_aligned(values))
-    values = values.clone(at::MemoryFormat::Contiguous);
-  return call.dense("the weight's parameters", values).data;
+         weight.stride(inner) == 1 && starts_aligned(weight) && spans % kRowAlignment == 0 &&
+         has_gpu_runs(layer);
 }
 
 ops::IntegerWeight integer_weight(TorchCall& call, const Layer& layer) {
