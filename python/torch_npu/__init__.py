@@ -24,6 +24,9 @@ from torch_npu._dtype_codes import DTYPE_CODES as _DTYPE_CODES
 from torch_npu._formats import Format, get_npu_format
 from torch_npu._formats import npu_format_cast as npu_format_cast
 from torch_npu._silent_check.checksum import matmul_checksum
+from torch_npu.npu._hardware import obfuscation_calculate as obfuscation_calculate
+from torch_npu.npu._hardware import obfuscation_finalize as obfuscation_finalize
+from torch_npu.npu._hardware import obfuscation_initialize as obfuscation_initialize
 from torch_npu.npu.streams import _erase_stream as erase_stream
 from torch_npu.utils.hif8_tensor import _HiFloat8Tensor as HiFloat8Tensor
 

@@ -86,6 +86,8 @@ def test_hardware_calls_warn_once_or_raise():
     ]
     with pytest.raises(NotImplementedError, match="stop_device needs Ascend hardware"):
         torch.npu.stop_device(0)
+    with pytest.raises(NotImplementedError, match="obfuscation_finalize needs Ascend hardware"):
+        torch_npu.obfuscation_finalize(torch.zeros(1))
 
 
 def test_core_limits_are_read_back():

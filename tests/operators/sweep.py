@@ -52,6 +52,8 @@ def spoilt(value, kind):
         yield not value
     elif "str" in kind:
         yield from ("", "?")
+    elif "Device" in kind:
+        yield torch.device("npu", 99)
 
 
 def name_of(record):

@@ -75,7 +75,9 @@ struct Record {
   Body body;
   Form form = Form::kOpaque;
   Families chips = kAllFamilies;
-  std::string_view writes;       // Those that the schema does not declare as written.
+  // Those that the schema does not declare as written. If an opaque operator has results, these
+  // must be among them.
+  std::string_view writes;
   std::string_view on_cpu;       // Tensors that the host reads, wherever the others are.
   std::string_view unsupported;  // Refused unless they have their default.
   std::string_view hints;        // They change no value on Ascend either.

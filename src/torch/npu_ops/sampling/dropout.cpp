@@ -26,6 +26,14 @@ void dropout_and_bits(Op& op, In self, double p, Out y, Out mask) {
 
 double scale_of_kept(double keep_prob) { return keep_prob == 0 ? 0 : 1 / keep_prob; }
 
+void dropout_by_bytes(Op& op, In self, double p, bool train, Out y) {
+  op.check_tensor(self, kFloats);
+  check_probability(op, "p", p);
+  y = train && p != 0
+          ? keep_by_bytes(*self, draw_bytes(self->sym_numel(), 1 - p, self->options()), 1 - p)
+          : *self;
+}
+
 void new_mask(Op& op, Out mask) {
   const Arguments& given = op.arguments();
   const double p = given["p"].toDouble();
@@ -102,6 +110,14 @@ const Operator kDropout({
     .form = Form::kComposite,
 });
 
+const Operator kByteDropout({
+    .schema = "dropout_with_byte_mask(Tensor self, float p, bool train) -> Tensor",
+    .summary = "`torch.dropout`.",
+    .examples = "half(n, 32), 0.25, True",
+    .body = dropout_by_bytes,
+    .form = Form::kComposite,
+});
+
 const Operator kNewMask({
     .schema = "npu_dropout_gen_mask(int[] size, float p, *, ScalarType? dtype=None, Layout? "
               "layout=None, Device? device=None, bool? pin_memory=None) -> Tensor",
@@ -110,7 +126,7 @@ const Operator kNewMask({
     .examples = "[n, 32], 0.25",
     .body = new_mask,
     .form = Form::kComposite,
-    .hints = "dtype layout device pin_memory",
+    .hints = "dtype layout pin_memory",
 });
 
 const Operator kDropoutGrad({
