@@ -20,6 +20,6 @@ def test_weights_and_their_gradient_take_the_place_of_the_scores(dtype):
 def test_windows_with_a_position_bias(masked):
     x, bias = randn(2, 3, 2, 4, 5, dtype=torch.half), randn(2, 4, 5, dtype=torch.half)
     mask = randn(3, 1, 4, 5, dtype=torch.half) if masked else None
-    expected = (x.double() * 0.3 + bias + (mask if masked else 0)).softmax(-1)
-    result = on_npu(torch_npu.npu_masked_softmax_with_rel_pos_bias, x, mask, bias, 0.3)
+    expected = (x.double() + bias + (mask if masked else 0)).softmax(-1)
+    result = on_npu(torch_npu.npu_masked_softmax_with_rel_pos_bias, x, mask, bias)
     assert_close(result, expected, torch.half)

@@ -108,7 +108,6 @@ def test_rotated_boxes(as_corners):
     given = boxes.npu(), queries.npu(), as_corners
     assert_near(torch_npu.npu_rotated_overlaps(*given), shared)
     assert_near(torch_npu.npu_rotated_iou(*given), shared / (own + theirs - shared))
-    assert_near(torch_npu.npu_rotated_iou(*given, 1), shared / own)
 
 
 PLACE, SIDE = st.integers(0, 3), st.integers(1, 4)

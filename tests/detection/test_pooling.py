@@ -15,7 +15,7 @@ def regions(count):
 
 
 @pytest.mark.parametrize("samples", [0, 3])
-@pytest.mark.parametrize("end_mode", range(4))
+@pytest.mark.parametrize("end_mode", [0, 1, 3])
 def test_roi_align_and_its_gradient(end_mode, samples):
     x, rois, grad = torch.randn(2, 3, 7, 9), regions(12), torch.randn(12, 3, 2, 3)
     exact = x.double().requires_grad_()
@@ -25,6 +25,14 @@ def test_roi_align_and_its_gradient(end_mode, samples):
     )
     dx = torch_npu.npu_roi_alignbk(grad.npu(), rois.npu(), x.shape, 3, 2, 0.5, samples, end_mode)
     assert_near(dx, *torch.autograd.grad(expected, exact, grad.double()))
+
+
+def test_the_undefined_end_mode_is_refused():
+    x, rois = torch.ones(2, 1, 7, 9).npu(), regions(2).npu()
+    with pytest.raises(RuntimeError, match="roi_end_mode is not supported"):
+        torch_npu.npu_roi_align(x, rois, 1.0, 7, 9, 0, 2)
+    with pytest.raises(RuntimeError, match="roi_end_mode is not supported"):
+        torch_npu.npu_roi_alignbk(x, rois, x.shape, 9, 7, 1.0, 0, 2)
 
 
 def test_a_vast_region_costs_no_more_than_the_image():

@@ -21,12 +21,18 @@ def test_nms_v4(count, most, overlap, flipped):
 
 
 @pytest.mark.parametrize("columns", [5, 8])
-def test_nms_with_mask_keeps_the_order_of_its_rows(columns):
-    rows = torch.cat([corners(150), torch.rand(150, columns - 4)], 1)
+def test_nms_with_mask(columns):
+    rows = torch.cat([corners(150), torch.rand(150, columns - 4).sort(0, descending=True)[0]], 1)
     kept = greedy(rows.tolist(), range(150, 0, -1), 0.3)
     boxes, indices, mask = torch_npu.npu_nms_with_mask(rows.npu(), 0.3)
     assert torch.equal(boxes.cpu(), rows[:, :5])
     assert indices[mask.bool()].tolist() == kept
+
+
+def test_nms_with_mask_refuses_unsorted_rows():
+    rows = torch.cat([corners(4), torch.tensor([[0.9], [0.9], [0.2], [0.3]])], 1)
+    with pytest.raises(RuntimeError, match="descending score, but row 3 of 4"):
+        torch_npu.npu_nms_with_mask(rows.npu(), 0.3)[2].cpu()
 
 
 @pytest.mark.parametrize(("mode", "most"), [(0, -1), (1, 5)])

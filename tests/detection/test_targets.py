@@ -52,10 +52,13 @@ def test_rotated_boxes_there_and_back():
     )
     shift, size, ratio = offsets(anchors, truths)
     turn = truths[:, 4:].double().deg2rad().tan() - anchors[:, 4:].double().deg2rad().tan()
-    weight = torch.tensor([10, 10, 5, 5, 15.0])
+    weight = torch.ones(5)
     deltas = torch_npu.npu_rotated_box_encode(anchors.npu(), truths.npu(), weight.npu())
-    assert_near(deltas, torch.cat([shift / size, ratio.log(), turn], 1) * weight[:, None])
+    assert_near(deltas, torch.cat([shift / size, ratio.log(), turn], 1))
     assert_near(torch_npu.npu_rotated_box_decode(anchors.npu(), deltas, weight.npu()), truths)
+    for function in (torch_npu.npu_rotated_box_encode, torch_npu.npu_rotated_box_decode):
+        with pytest.raises(RuntimeError, match="weight is not supported"):
+            function(anchors.npu(), deltas, 2 * weight.npu())
 
 
 def test_anchor_response_flags():

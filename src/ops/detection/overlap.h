@@ -7,6 +7,7 @@
 
 #include "ops/core/for_each.h"
 #include "runtime/export.h"
+#include "runtime/status.h"
 
 namespace anynpu::ops::detection {
 
@@ -92,7 +93,7 @@ ANYNPU_HOST_DEVICE inline float rotated_iou(const float* a, const float* b) {
 
 struct RotatedOverlaps {
   static constexpr std::string_view kName = "detection::RotatedOverlaps";
-  enum class Measure : uint8_t { kOverUnion, kOverFirst, kArea };
+  enum class Measure : uint8_t { kOverUnion, kArea };
 
   int64_t count = 0;  // batch * rows * columns
   int64_t rows = 0;
@@ -106,7 +107,6 @@ struct RotatedOverlaps {
     const float* a = boxes + i / columns * 5;
     const float* b = queries + (i / (rows * columns) * columns + i % columns) * 5;
     y[i] = measure == Measure::kOverUnion ? rotated_iou(a, b) : rotated_overlap(a, b);
-    if (measure == Measure::kOverFirst && y[i] > 0) y[i] /= a[2] * a[3];
   }
 };
 
@@ -149,6 +149,19 @@ struct Suppress {
     }
     alive[first + place] = lives;
     return lives;
+  }
+};
+
+// Reports a score that exceeds the one before it.
+struct CheckDescending {
+  static constexpr std::string_view kName = "detection::CheckDescending";
+
+  int64_t count = 0;
+  const float* scores = nullptr;
+  Reporter report;
+
+  ANYNPU_HOST_DEVICE void operator()(int64_t i) const {
+    if (i > 0 && scores[i] > scores[i - 1]) report(i, count);
   }
 };
 

@@ -108,7 +108,7 @@ struct RoiAlign {
 
   ANYNPU_HOST_DEVICE Axis axis(int64_t region, bool vertical) const {
     const float* corners = regions.rows + region * 5 + (vertical ? 2 : 1);
-    const bool centred = end_mode >= 2;
+    const bool centred = end_mode == 3;
     const double length = (corners[2] + (end_mode == 1 ? 1.0 : 0.0) - corners[0]) * regions.scale;
     const double bin = (centred ? length : fmax(length, 1.0)) /
                        static_cast<double>(vertical ? bin_rows : bin_columns);

@@ -29,7 +29,7 @@ void softmax_grad_in_place(Op& op, In self, In grad, In values, Out y) {
   self->copy_(at::_softmax_backward_data(weight_grad, self->to(at::kFloat), -1, at::kFloat));
 }
 
-void softmax_with_position_bias(Op& op, In x, In mask, In bias, double scale, Out y) {
+void softmax_with_position_bias(Op& op, In x, In mask, In bias, Out y) {
   op.check_tensor(x, kFloats);
   op.check_rank(x, 4, 5);
   for (const Arg* each : {&mask, &bias}) {
@@ -40,7 +40,7 @@ void softmax_with_position_bias(Op& op, In x, In mask, In bias, double scale, Ou
   Op::result(y, x.dtype, x.shape);
   if (op.traces()) return;
 
-  const Tensor scores = x->to(at::kFloat).mul(scale);
+  const Tensor scores = x->to(at::kFloat, false, /*copy=*/true);
   if (mask.present()) scores.add_(*mask);
   y = scores.add_(*bias).softmax(-1);
 }
@@ -68,9 +68,10 @@ const Operator kSoftmaxGradInPlace({
 const Operator kSoftmaxWithPositionBias({
     .schema = "npu_masked_softmax_with_rel_pos_bias(Tensor x, Tensor? atten_mask, Tensor "
               "relative_pos_bias, float scale_value=1.0, int inner_precision_mode=0) -> Tensor",
-    .summary = "`softmax(x * scale_value + atten_mask + relative_pos_bias)`, for Swin's windows.",
+    .summary = "`softmax(x + atten_mask + relative_pos_bias)`, for Swin's windows.",
     .examples = "half(n, 2, 3, 4, 4), half(1, 2, 1, 4, 4), half(1, 1, 3, 4, 4)",
     .body = softmax_with_position_bias,
+    .unsupported = "scale_value",
     .hints = "inner_precision_mode",
     .base_formats = kAllFamilies,
 });

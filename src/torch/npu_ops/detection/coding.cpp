@@ -77,13 +77,17 @@ void encode_for_yolo(Op& op, In anchors, In truths, In stride, Out y) {
       {within_cell.clamp_(kLeast, 1 - kLeast), (to.size / from.size).clamp_min_(kLeast).log_()}, 1);
 }
 
-void check_rotated(const Op& op, In anchors, In others, In weight, Out y) {
+void check_rotated(Op& op, In anchors, In others, In weight, Out y) {
   op.check_rank(anchors, 3);
   for (const Arg* boxes : {&anchors, &others}) {
     op.check_tensor(*boxes, kBoxDTypes, {{anchors.shape[0], 5, anchors.shape[2]}});
   }
   op.check_tensor(weight, kFloats, {{5}});
   Op::result(y, anchors.dtype, anchors.shape);
+  if (op.traces()) return;
+  // Ascend reads it on the host too.
+  op.unsupported("weight", op.read(weight->ne(1).any())[0] != 0,
+                 "with values other than 1, whose effect is not published");
 }
 
 Tensor slope_of(const Centred& boxes) { return (boxes.rest * kDegree).tan_(); }
@@ -94,15 +98,14 @@ void encode_rotated(Op& op, In anchors, In truths, In weight, Out y) {
   const Centred from(*anchors, 1), to(*truths, 1);
   y = at::cat({(to.centre - from.centre) / from.size, (to.size / from.size).log_(),
                slope_of(to) - slope_of(from)},
-              1) *
-      weight->unsqueeze(1);
+              1);
 }
 
 void decode_rotated(Op& op, In anchors, In given, In weight, Out y) {
   check_rotated(op, anchors, given, weight, y);
   if (op.traces()) return;
   const Centred from(*anchors, 1);
-  const Tensor deltas = given->to(at::kFloat) / weight->unsqueeze(1);
+  const Tensor deltas = given->to(at::kFloat);
   const Tensor centre = from.centre + from.size * deltas.slice(1, 0, 2);
   const Tensor reach = from.size * deltas.slice(1, 2, 4).exp() / 2;
   const Tensor angle = (slope_of(from) + deltas.slice(1, 4)).atan_() / kDegree;
@@ -148,16 +151,17 @@ const Operator kEncodeForYolo({
 
 const Operator kEncodeRotated({
     .schema = "npu_rotated_box_encode(Tensor self, Tensor gt_bboxes, Tensor weight) -> Tensor",
-    .summary = "The offsets of truths from anchors, times `weight`. Both are `[b, 5, n]`: two "
-               "corners and an angle in degrees, whose offset is the difference of the tangents.",
-    .examples = "full(2, 5, n).cumsum(1), full(2, 5, n).cumsum(1), full(5)",
+    .summary =
+        "The offsets of truths from anchors, for a `weight` of ones. Both are `[b, 5, n]`: two "
+        "corners and an angle in degrees, whose offset is the difference of the tangents.",
+    .examples = "full(2, 5, n).cumsum(1), full(2, 5, n).cumsum(1), tensor([1.0] * 5)",
     .body = encode_rotated,
 });
 
 const Operator kDecodeRotated({
     .schema = "npu_rotated_box_decode(Tensor self, Tensor deltas, Tensor weight) -> Tensor",
     .summary = "The inverse of `npu_rotated_box_encode`.",
-    .examples = "full(2, 5, n).cumsum(1), full(2, 5, n), full(5)",
+    .examples = "full(2, 5, n).cumsum(1), full(2, 5, n), tensor([1.0] * 5)",
     .body = decode_rotated,
 });
 

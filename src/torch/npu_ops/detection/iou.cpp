@@ -137,15 +137,14 @@ void measure_rotated(Op& op, In self, In queries, bool corners, RotatedOverlaps:
   y = op.made(values);
 }
 
-void rotated_ious(Op& op, In self, In queries, bool corners, int64_t mode, bool is_cross,
-                  double v_threshold, double e_threshold, Out y) {
-  op.check_between("mode", mode, 0, 1);
+void rotated_ious(Op& op, In self, In queries, bool corners, bool is_cross, double v_threshold,
+                  double e_threshold, Out y) {
   op.unsupported("is_cross", !is_cross, "when it is False");
   op.no_effect("v_threshold", v_threshold != 0, "on any chip");
   op.no_effect("e_threshold", e_threshold != 0, "on any chip");
   op.check_rank(queries, 3);
   op.limit(rules::kFusedForm, op.traces() || queries.shape[1] <= 1600, "there are ", queries);
-  measure_rotated(op, self, queries, corners, static_cast<RotatedOverlaps::Measure>(mode), y);
+  measure_rotated(op, self, queries, corners, RotatedOverlaps::Measure::kOverUnion, y);
 }
 
 void rotated_areas(Op& op, In self, In queries, bool corners, Out y) {
@@ -241,11 +240,10 @@ const Operator kCiou({
 const Operator kRotatedIou({
     .schema = "npu_rotated_iou(Tensor self, Tensor query_boxes, bool trans=False, int mode=0, bool "
               "is_cross=True, float v_threshold=0.0, float e_threshold=0.0) -> Tensor",
-    .summary = "The areas of `npu_rotated_overlaps` over the union, or in mode 1 over the box of "
-               "`self`. `is_cross` must be True.",
+    .summary = "The areas of `npu_rotated_overlaps` over the union. `is_cross` must be True.",
     .examples = "full(2, n, 5), full(2, 3, 5)",
     .body = rotated_ious,
-
+    .unsupported = "mode",
     .deprecated = "",
 });
 

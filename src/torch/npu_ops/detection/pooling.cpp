@@ -45,6 +45,7 @@ Shape check_align(const Op& op, const Shape& features, In rois, double scale,
   op.check_between("pooled_width", kernel.bin_columns, 1, INT32_MAX);
   op.check_between("sample_num", kernel.samples, 0, 256);
   op.check_between("roi_end_mode", kernel.end_mode, 0, 3);
+  op.unsupported("roi_end_mode", kernel.end_mode == 2, "with the value 2, which no manual defines");
   return {check_rows(op, rois, 5), features[1], kernel.bin_rows, kernel.bin_columns};
 }
 
@@ -116,7 +117,7 @@ const Operator kRoiAlign({
               "pooled_width, int sample_num, int roi_end_mode) -> Tensor",
     .summary = "RoIAlign. A row of `rois` is an image and two corners. `sample_num` is up to 256, "
                "or 0 for a sample to each pixel. `roi_end_mode` 0 is torchvision's "
-               "`aligned=False`, 1 adds one to the far corner, and 2 and 3 are `aligned=True`. "
+               "`aligned=False`, 1 adds one to the far corner, and 3 is `aligned=True`. "
                "`torch_npu.contrib.module.ROIAlign` has the gradient.",
     .examples = "full(2, 2, 5, 6), full(n, 5) * tensor([1, 1, 1, 4, 4]), 0.5, 2, 3, 2, 0",
     .body = roi_align,

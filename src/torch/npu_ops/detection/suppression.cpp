@@ -108,6 +108,11 @@ void nms_with_mask(Op& op, In input, const at::Scalar& overlap, Out boxes, Out i
   Op::result(indices, kInt32, {count});
   Op::result(mask, kUInt8, {count});
   if (op.traces()) return;
+  // Nothing published says whether Ascend sorts the rows, which only matters if they are unsorted.
+  op.launch(ops::detection::CheckDescending{
+      count, floats(op, input->select(1, 4)),
+      op.reporter("the rows must be sorted by descending score, but row {value} of {bound} scores "
+                  "above the one before")});
   boxes = input->narrow(1, 0, 5);
   indices = at::arange(input->size(0), input->options().dtype(at::kInt));
   mask = survivors(op, input->narrow(1, 0, 4), input->new_ones({count}, at::kBool),
@@ -151,7 +156,8 @@ const Operator kNmsV4({
         "npu_nms_v4(Tensor self, Tensor scores, Scalar max_output_size, Tensor iou_threshold, "
         "Tensor scores_threshold, bool pad_to_max_output_size=False) -> (Tensor, Tensor)",
     .summary = "Greedy non-maximum suppression of the boxes that score above `scores_threshold`. "
-               "The survivors' indices, best first and always padded with zeros, and their number.",
+               "The survivors' indices, best first, and their number. As upstream, there are "
+               "always `max_output_size` indices; the spare ones are 0.",
     .examples = "full(n, 4), full(n), 4, tensor(0.5), tensor(0.6)",
     .body = nms_v4,
     .hints = "pad_to_max_output_size",
@@ -170,9 +176,9 @@ const Operator kNmsRotated({
 
 const Operator kNmsWithMask({
     .schema = "npu_nms_with_mask(Tensor input, Scalar iou_threshold) -> (Tensor, Tensor, Tensor)",
-    .summary = "Non-maximum suppression in the order of the rows, so sort them by score first. "
-               "Their first five columns, their indices, and 1 for each survivor.",
-    .examples = "full(n, 8) + tensor([0, 0, 9, 9] * 2), 0.5",
+    .summary = "Non-maximum suppression of rows of two corners and a score, which must be sorted, "
+               "best first. Their first five columns, their indices, and 1 for each survivor.",
+    .examples = "(full(n, 8) + tensor([0, 0, 9, 9] * 2)) * tensor([1, 1, 1, 1, 0, 1, 1, 1]), 0.5",
     .body = nms_with_mask,
     .deprecated = "",
 });

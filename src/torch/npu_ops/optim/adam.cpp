@@ -53,14 +53,17 @@ void bert_adam(Op& op, const at::Scalar& lr, const at::Scalar& beta1, const at::
   const at::NoGradGuard no_grad;
   const WideStates wide = widened(op, grad, out);
   const double b1 = beta1.toDouble(), b2 = beta2.toDouble(), most = max_grad_norm.toDouble(),
-               norm = global_grad_norm.toDouble(), rate = lr.toDouble(), eps = epsilon.toDouble(),
-               decay = weight_decay.toDouble();
-  Tensor g = grad->to(at::kFloat);
-  if (most > 0 && norm > most) g = g.mul(most / norm);
+               rate = lr.toDouble(), eps = epsilon.toDouble();
+  constexpr std::string_view kInstead =
+      "(its formula is not published: use torch_npu.optim.NpuFusedBertAdam)";
+  op.unsupported("weight_decay", weight_decay.toDouble() != 0, kInstead);
+  op.unsupported("max_grad_norm", most > 0 && !(global_grad_norm.toDouble() <= most),
+                 concat("below global_grad_norm ", kInstead));
+  const Tensor g = grad->to(at::kFloat);
   const auto& [var, m, v] = wide;
   m.lerp_(g, 1 - b1);
   v.mul_(b2).addcmul_(g, g, 1 - b2);
-  var.mul_(1 - rate * decay).addcdiv_(m, v.sqrt().add_(eps), -rate);
+  var.addcdiv_(m, v.sqrt().add_(eps), -rate);
   std::tie(new_var, new_m, new_v) = narrowed(wide, out);
 }
 
@@ -100,10 +103,10 @@ const Operator kAdamWithoutOut({
 const Operator kBertAdam({
     .schema = {"npu_bert_apply_adam.out", kBertAdamArguments,
                ", *, Tensor[] out) -> (Tensor, Tensor, Tensor)"},
-    .summary = "One step of BERT's Adam, in place on `out=(var, m, v)`: the weight decay is "
-               "decoupled, and no bias is corrected. If `global_grad_norm` exceeds a positive "
-               "`max_grad_norm`, the gradient shrinks by their ratio.",
-    .examples = "0.1, 0.9, 0.99, 1e-6, full(n, 4), 2.0, 3.0, 0.1, out=[full(n, 4), full(n, 4), "
+    .summary =
+        "One step of Adam that corrects no bias, in place on `out=(var, m, v)`. A "
+        "`weight_decay`, or a `global_grad_norm` above a positive `max_grad_norm`, is refused.",
+    .examples = "0.1, 0.9, 0.99, 1e-6, full(n, 4), 0.8, 0.7, 0.0, out=[full(n, 4), full(n, 4), "
                 "full(n, 4)]",
     .body = bert_adam,
     .form = Form::kComposite,

@@ -221,7 +221,8 @@ const Operator kSwigluGroupQuant({
               "output_origin=False) -> (Tensor, Tensor, Tensor)",
     .summary =
         "With `quant_mode=3`: SwiGLU times each row's `weight` as HiFloat8, a scale for each "
-        "of the sizes in `group_index`, and if asked the values before they were quantised.",
+        "of the sizes in `group_index`, and if asked the values before they were quantised. "
+        "As upstream, the mode alone chooses the dtype.",
     .examples = "half(n, 32), weight=full(n, 1), group_index=tensor([n // 2, n // 2]), "
                 "quant_mode=3, clamp_limit=1.0",
     .body = swiglu_group_quant,

@@ -124,7 +124,8 @@ const Operator kGru({
         "Tensor, Tensor, Tensor, Tensor)",
     .summary = "One layer over `[steps, batch, features]`, with the transposes of PyTorch's "
                "weights. For each step it returns y, h, the update, reset and new gates, and the "
-               "hidden state's share of the last, in the dtype of `bias_input`.",
+               "hidden state's share of the last, in the dtype of `bias_input`. As upstream, it "
+               "runs every step and adds the biases, whatever `seq_length` and `has_biases` say.",
     .examples = "half(2, n, 2), half(n, 1), half(2, 3), half(1, 3), half(3), half(3), "
                 "data(ints(1, 1)), True, 1, 0.0, True, False, False",
     .body = gru,

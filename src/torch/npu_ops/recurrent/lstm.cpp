@@ -284,7 +284,7 @@ const Operator kLstm({
         "One layer over `[steps, batch, features]`, with `weight = cat([w_ih, w_hh], 1).T`. "
         "For each step it returns y, h, c, the gates i, j, f and o, and `tanh(c)`. With "
         "`direction` it runs from the last step. With `flag_seq`, a zero in `seq_mask` keeps "
-        "the states, and makes y zero.",
+        "the states, and makes y zero. As upstream, it adds `bias` whatever `has_biases` says.",
     .examples =
         "half(2, n, 2), half(3, 4), half(4), half(1), half(1, n, 1), half(1, n, 1), True, 1, "
         "0.0, True, False, False, False, False",
