@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import torch_npu
-from operators.plain import assert_near
+from operators.plain import assert_follows, assert_near, leaves
 
 
 @pytest.mark.parametrize("plane", [(), (5,), (2, 4)])
@@ -32,3 +32,19 @@ def test_channels_last_formats_are_refused():
     x = torch_npu.empty_with_format([2, 3, 4, 5], device="npu", acl_format=1)
     with pytest.raises(RuntimeError, match="input is not supported.*NHWC"):
         torch_npu.batch_norm_reduce(x, 1e-5)
+
+
+def test_the_moments_have_gradients_and_the_running_statistics_stay_out_of_the_graph():
+    x, running = torch.ones(1, 3).npu(), [torch.ones(3).npu() for _ in range(2)]
+
+    def moments(sums, squares):
+        counts = torch.tensor([4, 5]).npu()
+        given = x, sums, squares + 50, *running, 0.1, 0.5, counts
+        return torch_npu.batch_norm_gather_stats_update(*given)
+
+    def formula(sums, squares):
+        mean = sums.sum(0) / 9
+        return mean, ((squares + 50).sum(0) / 9 - mean**2 + 0.5) ** -0.5
+
+    assert_follows(moments, formula, leaves((2, 3), (2, 3)))
+    assert not any(one.requires_grad for one in running)

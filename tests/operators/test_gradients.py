@@ -59,10 +59,12 @@ def is_right_or_refused(function, x):
 
 
 def is_differentiable_in_principle(example):
-    # An optimizer's step is no part of a graph, and 16 bits are too coarse for differences.
+    # An optimizer's step and running statistics are no part of a graph, and 16 bits are too coarse
+    # for differences.
     return (
         computes(example)
         and example.record.family != "optim"
+        and "running_mean" not in example.record.writes
         and "torch.float16" not in example.text
     )
 
