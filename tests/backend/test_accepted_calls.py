@@ -332,3 +332,20 @@ def test_integer_l1_loss():
     x, target = torch.tensor([1, 9, 3]).npu(), torch.tensor([2, 2, 2]).npu()
     assert_close(F.l1_loss(x, target).cpu(), torch.tensor(3))
     assert F.l1_loss(x + 2**60, target, reduction="sum").item() == 3 * 2**60 + 7
+
+
+@pytest.mark.parametrize("order", [0, 1, math.inf, -math.inf])
+def test_embedding_rows_shrink_by_any_norm(order):
+    table, ids = torch.randn(6, 4) * torch.tensor([1, 0, 9, 1]), torch.tensor([[0, 3], [3, 5]])
+    ours = torch.embedding_renorm_(table.npu(), ids.npu(), 2.5, order)
+    assert_close(ours.cpu(), torch.embedding_renorm_(table, ids, 2.5, order))
+
+
+def test_the_lists_of_a_foreach_call_may_span_devices():
+    places = ["npu:0", "cpu", "npu:1"]
+    values = [torch.full((2,), float(i), device=place) for i, place in enumerate(places)]
+    copies = [torch.empty(2, device=place) for place in places[1:] + places[:1]]
+    torch._foreach_copy_(copies, torch._foreach_add(values, 1))
+    assert [one.tolist() for one in copies] == [[1, 1], [2, 2], [3, 3]]
+    with pytest.raises(RuntimeError, match="same device"):
+        torch._foreach_add(values, copies)

@@ -30,7 +30,7 @@ def test_16_bit_squares_do_not_overflow():
 
 def test_channels_last_formats_are_refused():
     x = torch_npu.empty_with_format([2, 3, 4, 5], device="npu", acl_format=1)
-    with pytest.raises(RuntimeError, match="input is not supported.*NHWC"):
+    with pytest.raises(RuntimeError, match=r"input is not supported.*NHWC"):
         torch_npu.batch_norm_reduce(x, 1e-5)
 
 

@@ -3,7 +3,9 @@
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/add.h>
 #include <ATen/ops/convolution.h>
+#include <ATen/ops/linalg_vector_norm.h>
 
+#include <cmath>
 #include <numeric>
 
 #include "runtime/devices.h"
@@ -137,6 +139,22 @@ void renorm_by_count(const c10::OperatorHandle& op, torch::jit::Stack& stack, St
   stack.emplace_back(std::move(result));
 }
 
+// CUDA's kernel takes the root of a sum of powers, which is not the norm for these orders.
+void renorm_rows_by_any_norm(const c10::OperatorHandle& op, torch::jit::Stack& stack,
+                             StockCall call) {
+  const std::span<c10::IValue> given = std::span(stack).last(op.schema().arguments().size());
+  at::Tensor table = given[0].toTensor();
+  const double most = given[2].toDouble(), order = given[3].toDouble();
+  if ((order != 0 && !std::isinf(order)) || table.dim() != 2) return call();
+  const OwnSteps steps;
+  const at::Tensor ids = given[1].toTensor().flatten(), rows = table.index_select(0, ids);
+  const at::Tensor norms = at::linalg_vector_norm(rows, order, 1, /*keepdim=*/true);
+  const at::Tensor factors = norms.add(1e-7).reciprocal_().mul_(most).where(norms.gt(most), 1);
+  table.index_copy_(0, ids.to(at::kLong), rows.mul(factors));
+  torch::jit::drop(stack, given.size());
+  stack.emplace_back(std::move(table));
+}
+
 at::Tensor nnpack_convolution(const at::Tensor& input, const at::Tensor& weight,
                               const MaybeTensor& bias, c10::IntArrayRef padding,
                               c10::IntArrayRef stride) {
@@ -177,8 +195,10 @@ void register_accepted_arguments(torch::Library& aten) {
                        c10::DispatchKey::CompositeImplicitAutograd, &with_mixed_floats);
   }
   wrap_forwarders(aten, {"native_layer_norm_backward"}, &with_float_parameters);
-  if (engine_kind() == EngineKind::kCuda)
+  if (engine_kind() == EngineKind::kCuda) {
     wrap_forwarders(aten, {"native_layer_norm"}, &with_float_parameters);
+    wrap_forwarders(aten, {"embedding_renorm_"}, &renorm_rows_by_any_norm);
+  }
   wrap_forwarders(aten, {"_index_put_impl_"}, &with_cpu_target);
   wrap_forwarders(aten, {"renorm", "renorm_", "renorm.out"}, &renorm_by_count);
   register_on_npu(aten, "_nnpack_spatial_convolution", &nnpack_convolution);

@@ -61,7 +61,6 @@ void register_host_kernels(torch::Library& aten) {
   register_on_npu(aten, "_masked_scale", &masked_scale);
   register_host_products(aten);
   register_host_rnn_cells(aten);
-  register_host_batch_norm(aten);
   register_host_zeros(aten);
 }
 

@@ -12,7 +12,6 @@ void register_host_kernels(torch::Library& aten);
 
 void register_host_products(torch::Library& aten);
 void register_host_rnn_cells(torch::Library& aten);
-void register_host_batch_norm(torch::Library& aten);
 void register_host_zeros(torch::Library& aten);
 
 // What an out= overload does with the result.

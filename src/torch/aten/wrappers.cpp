@@ -121,6 +121,7 @@ void register_wrappers(torch::Library& aten) {
 
   register_side_results(aten);
   register_accepted_arguments(aten);
+  register_batch_norm(aten);
 }
 
 }  // namespace anynpu::backend

@@ -16,6 +16,7 @@ void register_wrappers(torch::Library& aten);
 
 void register_side_results(torch::Library& aten);
 void register_accepted_arguments(torch::Library& aten);
+void register_batch_norm(torch::Library& aten);
 
 // Of the indices that max_pool2d_with_indices, its 3-D form or adaptive_max_pool3d gives.
 ANYNPU_API c10::ScalarType pooling_indices_dtype(std::string_view op);

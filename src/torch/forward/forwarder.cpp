@@ -53,6 +53,9 @@ class ForwardedCall {
   }
 
   void run() {
+    if (spans_devices_) [[unlikely]] {
+      return op_.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, stack_);
+    }
     Stream& stream = current_stream(device_);
     if ((dtypes_ & traits_.rules.ruled_dtypes()) != 0 && t_presized_family != traits_.family)
         [[unlikely]] {
@@ -210,7 +213,10 @@ class ForwardedCall {
       });
     }
     if (device_ < 0) device_ = current_device();  // Only a generator or an option led here.
-    if (stray) {
+    // PyTorch's loop over the lists serves, and each of its calls is checked.
+    spans_devices_ = stray && traits_.name.starts_with("aten::_foreach_") &&
+                     op_.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd);
+    if (stray && !spans_devices_) {
       throw Error(ErrorDomain::kOps, ErrorCode::kParam,
                   concat(traits_.name,
                          ": Expected all tensors to be on the same device, but found "
@@ -319,6 +325,7 @@ class ForwardedCall {
   DTypeSet dtypes_ = 0;
   bool must_wait_ = false;
   bool any_strided_ = false;
+  bool spans_devices_ = false;
   bool has_nz_vector_ = false;
 };
 
