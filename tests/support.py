@@ -14,6 +14,8 @@ import torch_npu
 
 ROOT = Path(__file__).parents[1]
 ENGINE = torch_npu._C._engine_name()
+# Nanoseconds that outlast a few calls, even while the other workers take their turns on a GPU.
+LONG_SLEEP = 2_500_000_000 if ENGINE == "cuda" else 400_000_000
 
 host_only = pytest.mark.skipif(ENGINE != "host", reason="concerns the host engine")
 cuda_only = pytest.mark.skipif(ENGINE != "cuda", reason="concerns the cuda engine")
@@ -46,12 +48,12 @@ def run_python(code, check=True, **variables):
 
 
 @contextlib.contextmanager
-def held_back(stream=None, milliseconds=400):
+def held_back(stream=None):
     """Runs the block on a stream that is asleep, and checks that the block did not wait for it."""
     stream = stream or torch.npu.Stream()
     torch.npu.synchronize()
     with torch.npu.stream(stream):
-        torch.npu._sleep(milliseconds * 1_000_000)
+        torch.npu._sleep(LONG_SLEEP)
         awake = stream.record_event()
         yield stream
         assert not awake.query(), "the host waited for the stream"

@@ -339,7 +339,7 @@ def test_a_call_does_not_wait():
     arguments = batch.atb_arguments()
     torch_npu._npu_paged_attention(**arguments)
     arguments["out"].zero_()
-    with held_back(milliseconds=200):
+    with held_back():
         torch_npu._npu_paged_attention(**arguments)
     assert_near(arguments["out"], batch.expected()[0])
 

@@ -112,7 +112,7 @@ def test_queued_and_captured_results_are_contiguous():
 
     x = laid_out((0, 2, 3, 1)).npu()
     expected = step()
-    with held_back(milliseconds=200):
+    with held_back():
         queued = step()
     graph = torch.npu.NPUGraph()
     with torch.npu.graph(graph):

@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import torch_npu
-from support import cuda_only, host_only, run_python
+from support import LONG_SLEEP, cuda_only, host_only, run_python
 
 
 def capture(function, **options):
@@ -303,7 +303,7 @@ def test_a_replay_is_queued_on_the_current_stream_and_outlives_its_graph():
     torch.npu.synchronize()
     with torch.npu.stream(torch.npu.Stream()):
         x.fill_(1), y.zero_()
-        torch.npu._sleep(200_000_000)
+        torch.npu._sleep(LONG_SLEEP)
         graph.replay()
         assert not torch.npu.current_stream().query()
         del graph

@@ -22,7 +22,7 @@ from operators.quantized import (
     transposed,
     truncated,
 )
-from support import cuda_only
+from support import LONG_SLEEP, cuda_only
 
 gmm = torch_npu.npu_grouped_matmul
 by_rows = functools.partial(on_npu, gmm, split_item=2, group_type=0, group_list_type=1)
@@ -224,7 +224,7 @@ def test_the_host_does_not_wait_for_group_list():
         gmm([x.T], [y], group_list=counts, split_item=2, group_type=2, group_list_type=1)
 
     multiply()  # Loading a kernel may wait.
-    torch.npu._sleep(10**9)
+    torch.npu._sleep(LONG_SLEEP)
     multiply()
     assert not torch.npu.current_stream().query()
     torch.npu.synchronize()

@@ -76,7 +76,7 @@ def test_bad_allocators_are_refused(library):
 @pytest.mark.parametrize("erased", [False, True])
 def test_an_erased_stream_does_not_hold_a_block_back(erased):
     x, side = torch.empty(2**20, device="npu"), torch.npu.Stream()
-    with held_back(side, milliseconds=200):
+    with held_back(side):
         x.record_stream(side)
         if erased:
             torch_npu.erase_stream(x, side)

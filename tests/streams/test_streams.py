@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from support import ENGINE, held_back, host_only, run_python
+from support import ENGINE, LONG_SLEEP, held_back, host_only, run_python
 
 MILLISECOND = 1_000_000
 
@@ -104,7 +104,7 @@ def test_events_order_and_time_work(api):
     torch.accelerator.synchronize()
     with first:
         start.record()
-        torch.npu._sleep(300 * MILLISECOND)
+        torch.npu._sleep(LONG_SLEEP)
         x.add_(1)
         end.record()
     with pytest.raises(RuntimeError, match="completed"):
@@ -112,7 +112,7 @@ def test_events_order_and_time_work(api):
     second.wait_event(end)
     with second:
         assert x.mul_(2).item() == 2
-    assert start.elapsed_time(end) >= 299
+    assert start.elapsed_time(end) >= 0.99 * LONG_SLEEP / MILLISECOND
 
 
 def test_recording_again_does_not_release_an_earlier_wait():

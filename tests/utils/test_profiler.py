@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torch_npu
-from support import ENGINE
+from support import ENGINE, LONG_SLEEP
 from torch_npu import profiler
 from torch_npu.npu import mstx
 from torch_npu.profiler import ProfilerActivity, dynamic_profile
@@ -112,7 +112,7 @@ def test_kernels_have_the_time_and_device_at_which_they_ran(tmp_path):
 
     def work():
         with torch.npu.stream(torch.npu.Stream(1)):
-            torch.npu._sleep(300_000_000)
+            torch.npu._sleep(LONG_SLEEP)
             x + x
 
     out = profiled(tmp_path, work)
